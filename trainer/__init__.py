@@ -1,0 +1,52 @@
+"""Declarative, config-driven JAX training. Names load on first use, so importing is instant."""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "ConfigError": "core.errors",
+    "Experiment": "runs.experiment",
+    "Params": "config",
+    "Ref": "config",
+    "RunError": "core.errors",
+    "load_config": "runs.loading",
+    "load_variables": "runs.exporting",
+    "train": "runs.training",
+}
+_MODULES = (
+    "base_layer",
+    "config",
+    "data",
+    "layers",
+    "learners",
+    "losses",
+    "models",
+    "optimizers",
+    "py_utils",
+    "schedules",
+    "stateful",
+    "train_states",
+    "writers",
+)
+__all__ = [
+    "ConfigError",
+    "Experiment",
+    "Params",
+    "Ref",
+    "RunError",
+    "load_config",
+    "load_variables",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_MODULES])

@@ -1,0 +1,288 @@
+"""What each type hint accepts from Python, and how it reads a single word of text."""
+
+import collections.abc
+import dataclasses
+import decimal
+import math
+import numbers
+import os
+import types
+import typing
+from typing import Any
+
+import fiddle as fdl
+import numpy as np
+
+from trainer.config.marks import Mark
+from trainer.config.refs import Ref
+from trainer.core.errors import ConfigError, suggest
+
+NULLS = ("null", "Null", "NULL", "None", "~")
+
+
+class Mismatch(ConfigError):
+    """A value of the wrong type, as opposed to one out of range."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FieldType:
+    """Accepts anything, and guesses at text. Subclasses are stricter."""
+
+    optional: bool = False
+    marks: tuple[Mark, ...] = ()
+
+    def check(self, value: Any, path: str) -> Any:
+        """Returns `value` in its stored form, or raises a `ConfigError` that names `path`."""
+        if isinstance(value, Ref) or (value is None and self.optional):
+            return value
+        if isinstance(value, np.generic | np.ndarray) and type(self) is not FieldType:
+            value = value.tolist()
+        value = self._convert(value, path)
+        try:
+            for mark in self.marks:
+                value = mark.apply(value, path)
+        except ConfigError as error:
+            if self.optional and value == 0:
+                raise ConfigError(f"{error} To turn it off, use null (None), not 0.") from None
+            raise
+        return value
+
+    def read(self, text: str) -> Any:
+        """Returns what `text` means for this type. Unreadable text is left for `check` to refuse."""
+        for guess in (Bool().read(text), _read_number(text)):
+            if not isinstance(guess, str):
+                return guess
+        return text
+
+    def __str__(self) -> str:
+        bounds = [str(mark) for mark in self.marks if type(mark).__str__ is not object.__str__]
+        return " ".join([self._noun(), *bounds]) + (", or null" if self.optional else "")
+
+    def _noun(self) -> str:
+        return "any value"
+
+    def _convert(self, value: Any, path: str) -> Any:
+        return value.item() if isinstance(value, np.generic) else value
+
+    def mismatch(self, value: Any, path: str, hint: str = "") -> Mismatch:
+        shown = f"{fdl.get_callable(value).__name__} Params" if _is_params(value) else repr(value)
+        return Mismatch(f"{path} must be {self}, but got {shown}. {hint}".strip())
+
+
+class Bool(FieldType):
+    def read(self, text: str) -> Any:
+        return {"true": True, "false": False}.get(text.lower(), text)
+
+    def _noun(self) -> str:
+        return "true or false"
+
+    def _convert(self, value: Any, path: str) -> Any:
+        if not isinstance(value, bool):
+            raise self.mismatch(value, path)
+        return value
+
+
+class Float(FieldType):
+    def read(self, text: str) -> Any:
+        return _read_number(text)
+
+    def _noun(self) -> str:
+        return "a number"
+
+    def _convert(self, value: Any, path: str) -> Any:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value:
+            raise self.mismatch(value, path)
+        return float(value)
+
+
+class Int(FieldType):
+    def read(self, text: str) -> Any:
+        return _read_number(text)
+
+    def _noun(self) -> str:
+        return "an integer"
+
+    def _convert(self, value: Any, path: str) -> Any:
+        if isinstance(value, float) and value.is_integer():
+            return int(decimal.Decimal(repr(value)))
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise self.mismatch(value, path)
+        return int(value)
+
+
+class Str(FieldType):
+    def read(self, text: str) -> Any:
+        return text
+
+    def _noun(self) -> str:
+        return "text"
+
+    def _convert(self, value: Any, path: str) -> Any:
+        if not isinstance(value, str | os.PathLike):
+            raise self.mismatch(value, path)
+        return os.fspath(value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Choice(FieldType):
+    choices: tuple[Any, ...]
+
+    def read(self, text: str) -> Any:
+        return text if text in self.choices else super().read(text)
+
+    def _noun(self) -> str:
+        return "one of " + ", ".join(map(str, self.choices))
+
+    def _convert(self, value: Any, path: str) -> Any:
+        if not any(type(value) is type(choice) and value == choice for choice in self.choices):
+            hint = suggest(str(value), map(str, self.choices))
+            raise self.mismatch(value, path, hint if hint.startswith("Did") else "")
+        return value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Items(FieldType):
+    """A list of any length, or a tuple with one type for each position."""
+
+    items: tuple[FieldType, ...]
+    fixed_length: bool = False
+    container: type = list
+
+    def item(self, index: int) -> FieldType:
+        return self.items[min(index, len(self.items) - 1)]
+
+    def _noun(self) -> str:
+        if self.fixed_length:
+            return f"a list of {len(self.items)} ({'; '.join(map(str, self.items))})"
+        return f"a list (each item {self.items[0]})"
+
+    def _convert(self, value: Any, path: str) -> Any:
+        if not isinstance(value, list | tuple | range):
+            raise self.mismatch(value, path)
+        if self.fixed_length and len(value) != len(self.items):
+            raise self.mismatch(value, path)
+        return self.container(self.item(i).check(v, f"{path}[{i}]") for i, v in enumerate(value))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dict(FieldType):
+    values: FieldType
+
+    def _noun(self) -> str:
+        return f"a mapping from names (each value {self.values})"
+
+    def _convert(self, value: Any, path: str) -> Any:
+        if not isinstance(value, collections.abc.Mapping) or not all(type(k) is str for k in value):
+            raise self.mismatch(value, path)
+        return {key: self.values.check(item, f"{path}.{key}") for key, item in value.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Instance(FieldType):
+    """Any other class, such as a callable."""
+
+    cls: type
+
+    def _noun(self) -> str:
+        return f"a {self.cls.__name__}"
+
+    def _convert(self, value: Any, path: str) -> Any:
+        if not isinstance(value, self.cls):
+            raise self.mismatch(value, path)
+        return value
+
+
+class Record(Instance):
+    """A frozen dataclass of plain data, whose fields can be set one by one."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Template(FieldType):
+    """The Params of `base` or of a subclass."""
+
+    base: type
+
+    def _noun(self) -> str:
+        return f"the Params of a {'class' if self.base is object else self.base.__name__}"
+
+    def _convert(self, value: Any, path: str) -> Any:
+        if _is_params(value):
+            cls = fdl.get_callable(value)
+            if self.base is object or (isinstance(cls, type) and issubclass(cls, self.base)):
+                return value
+            raise self.mismatch(value, path)
+        name = getattr(value, "__name__", type(value).__name__)
+        hint = f"Write {name}.Params()." if hasattr(value, "Params") else ""
+        raise self.mismatch(value, path, hint)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Union(FieldType):
+    options: tuple[FieldType, ...]
+
+    def _noun(self) -> str:
+        return " or ".join(map(str, self.options))
+
+    def _convert(self, value: Any, path: str) -> Any:
+        for option in self.options:
+            try:
+                return option.check(value, path)
+            except Mismatch:
+                continue
+        raise self.mismatch(value, path)
+
+
+ANY = FieldType(optional=True)
+_SCALARS = {bool: Bool, int: Int, float: Float, str: Str}
+_SEQUENCES = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
+
+
+def from_hint(hint: Any) -> FieldType:
+    """Translates a type hint. One that cannot be checked accepts anything."""
+    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin is typing.Annotated:
+        inner = from_hint(args[0])
+        marks = tuple(mark for mark in args[1:] if isinstance(mark, Mark))
+        return dataclasses.replace(inner, marks=inner.marks + marks)
+    if origin in (typing.Union, types.UnionType):
+        options = tuple(from_hint(arg) for arg in args if arg is not type(None))
+        if ANY in options:
+            return ANY
+        joined = options[0] if len(options) == 1 else Union(options=options)
+        return dataclasses.replace(joined, optional=type(None) in args or joined.optional)
+    if origin is typing.Literal:
+        return Choice(choices=tuple(a for a in args if a is not None), optional=None in args)
+    if origin in (Any, object) or not isinstance(origin, type):
+        return ANY
+    if origin in _SCALARS:
+        return _SCALARS[origin]()
+    if origin in _SEQUENCES:
+        fixed = origin is tuple and bool(args) and args[-1] is not ...
+        items = tuple(map(from_hint, args if fixed else args[:1])) or (ANY,)
+        return Items(items=items, fixed_length=fixed, container=tuple if origin is tuple else list)
+    if origin in (dict, collections.abc.Mapping):
+        return Dict(values=from_hint(args[1]) if args else ANY)
+    if issubclass(origin, fdl.Config):
+        is_open = not args or args[0] is Any or not isinstance(args[0], type)
+        return Template(base=object if is_open else args[0])
+    if dataclasses.is_dataclass(origin) and origin.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        return Record(cls=origin)
+    # Protocols cannot be checked, and dtypes are usually given as classes such as `jnp.float32`.
+    if getattr(origin, "_is_protocol", False) or origin is np.dtype:
+        return ANY
+    return Instance(cls=origin)
+
+
+def _is_params(value: Any) -> bool:
+    return isinstance(value, fdl.Config) and hasattr(type(value), "Instantiate")
+
+
+def _read_number(text: str) -> Any:
+    """Reads `010` as ten and `1e-3` as a float, whatever YAML 1.1 would make of them."""
+    for parse in (int, float):
+        try:
+            number = parse(text.lower().replace(".inf", "inf"))
+        except ValueError:
+            continue
+        return text if isinstance(number, float) and math.isnan(number) else number
+    return text

@@ -1,0 +1,1 @@
+"""Trees, paths, weight params, the train state, summaries and errors."""

@@ -1,0 +1,34 @@
+"""The errors that users meet, and the spelling help that goes into them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """The user's mistake, found before the run starts. The command line exits with status 2."""
+
+
+class DataError(ConfigError):
+    """Input that cannot be read. Found in mid-run, it saves a checkpoint and fails the run."""
+
+
+class RunError(RuntimeError):
+    """A run that could not go on. The command line exits with status 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Returns a sentence with the names nearest to `word`, or all of them if none is near."""
+    names = sorted(set(known))
+    by_lower = {name.lower(): name for name in names}
+    near = [by_lower[n] for n in difflib.get_close_matches(word.lower(), by_lower, n=3, cutoff=0.7)]
+    near = near or [name for name in names if len(word) > 1 and word.lower() in name.lower()][:3]
+    if near:
+        return f"Did you mean {' or '.join(near)}?"
+    return f"Choose from: {', '.join(names)}." if names else ""
+
+
+def some(items: Iterable[object], limit: int = 3) -> str:
+    """Joins the first few items for a message, and counts the rest."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest

@@ -1,0 +1,65 @@
+"""Paths such as `lm/table[0]/emb_var`, which name a tree's leaves, and regexes over them."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from trainer.core.errors import ConfigError
+
+
+def path_name(keys: Sequence[Any]) -> str:
+    """Writes a JAX key path as text: `/` before names, and brackets around list positions."""
+    name = ""
+    for key in keys:
+        if isinstance(key, jax.tree_util.SequenceKey):
+            name += f"[{key.idx}]"
+        else:
+            name += ("/" if name else "") + jax.tree_util.keystr((key,), simple=True)
+    return name
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    """Returns a tree's leaves by path, in the tree's order. `None` is not a leaf."""
+    flat: dict[str, Any] = {}
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        path = path_name(keys)
+        if path in flat:
+            raise ConfigError(f"Two variables have the path {path!r}. Rename one of them.")
+        flat[path] = leaf
+    return flat
+
+
+def unflatten(like: Any, flat: Mapping[str, Any]) -> Any:
+    """Returns a tree shaped as `like`, with each leaf taken from `flat` by its path."""
+    return jax.tree.map_with_path(lambda keys, _: flat[path_name(keys)], like)
+
+
+def extract_prefixed_keys_from_nested_map(tree: Any) -> Any:
+    """Returns the same tree with each leaf replaced by its path."""
+    return jax.tree.map_with_path(lambda keys, _: path_name(keys), tree)
+
+
+def matching(pattern: str, paths: Iterable[str], setting: str) -> list[str]:
+    """Returns the paths in which `re.search` finds `pattern`, and refuses an idle pattern.
+
+    Args:
+        pattern: The user's regex.
+        paths: The paths to choose from.
+        setting: The full name of the param that holds the pattern, for the message.
+    """
+    paths = list(paths)
+    found = [path for path in paths if re.search(pattern, path)]
+    if found:
+        return found
+    word = re.sub(r"[\\^$*+?()|]|\.\*?", "", pattern)
+
+    def closeness(path: str) -> float:
+        parts = [path, *path.split("/")]
+        return max(difflib.SequenceMatcher(None, word, part).ratio() for part in parts)
+
+    near = ", ".join(sorted(paths, key=closeness, reverse=True)[:3])
+    brackets = r" Write a list position as \[0\]." if re.search(r"(?<!\\)\[\d+\]", pattern) else ""
+    raise ConfigError(f"{setting}='{pattern}' matches no variable.{brackets} Near paths: {near}.")

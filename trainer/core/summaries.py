@@ -1,0 +1,40 @@
+"""Scalars that code inside the step hands to the log."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+_current: contextvars.ContextVar["JaxContext | None"] = contextvars.ContextVar(
+    "JaxContext", default=None
+)
+
+
+class JaxContext:
+    """Collects summaries. It changes no number, and nothing requires one.
+
+    Attributes:
+        summaries: What `add_summary` was given while this was the innermost context.
+    """
+
+    def __init__(self) -> None:
+        self.summaries: dict[str, jax.Array] = {}
+
+    @classmethod
+    @contextlib.contextmanager
+    def new_context(cls) -> Iterator["JaxContext"]:
+        """Opens a context. Open it inside the jitted function whose summaries you want."""
+        context = cls()
+        token = _current.set(context)
+        try:
+            yield context
+        finally:
+            _current.reset(token)
+
+
+def add_summary(name: str, value: jax.typing.ArrayLike) -> None:
+    """Records the mean of `value` in the innermost context, if there is one."""
+    if (context := _current.get()) is not None:
+        context.summaries[name] = jnp.mean(jnp.asarray(value, jnp.float32))

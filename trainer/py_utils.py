@@ -1,0 +1,13 @@
+"""Lingvo's names for trees and weight params."""
+
+from trainer.core.nested_map import NestedMap
+from trainer.core.paths import extract_prefixed_keys_from_nested_map
+from trainer.core.weight_params import WeightInit, WeightParams, weight_params
+
+__all__ = [
+    "NestedMap",
+    "WeightInit",
+    "WeightParams",
+    "extract_prefixed_keys_from_nested_map",
+    "weight_params",
+]
