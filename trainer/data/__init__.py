@@ -2,7 +2,27 @@
 
 from trainer.data.base import BaseData, ExampleSpec
 from trainer.data.idx import Idx
+from trainer.data.mixture import Mixture
+from trainer.data.npz import Npz
+from trainer.data.source import Source
 from trainer.data.splits import Arrays, Batch, Split
+from trainer.data.table import Table
 from trainer.data.text import Text
+from trainer.data.text_codecs import Codec
+from trainer.data.tfds import Tfds
 
-__all__ = ["Arrays", "BaseData", "Batch", "ExampleSpec", "Idx", "Split", "Text"]
+__all__ = [
+    "Arrays",
+    "BaseData",
+    "Batch",
+    "Codec",
+    "ExampleSpec",
+    "Idx",
+    "Mixture",
+    "Npz",
+    "Source",
+    "Split",
+    "Table",
+    "Text",
+    "Tfds",
+]

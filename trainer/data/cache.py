@@ -1,11 +1,12 @@
 """Folders of prepared arrays, built once and shared between processes."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
 import mmap
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +24,14 @@ _HASHED_IN_FULL = 64 * 2**20
 
 def stamp(paths: Sequence[Path]) -> str:
     """Returns a value that changes with the files: their hash, or for large ones their times."""
-    stats = [path.stat() for path in paths]
-    if sum(stat.st_size for stat in stats) <= _HASHED_IN_FULL:
-        return content_hash(paths)
-    return digest(
-        [
-            (str(p), s.st_size, s.st_mtime_ns, s.st_ctime_ns)
-            for p, s in zip(paths, stats, strict=True)
-        ]
-    )
+    is_small = sum(path.stat().st_size for path in paths) <= _HASHED_IN_FULL
+    return content_hash(paths) if is_small else times(paths)
+
+
+def times(paths: Sequence[Path]) -> str:
+    """Hashes the names, sizes and times of files, without reading them."""
+    stats = {str(path): path.stat() for path in paths}
+    return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()])
 
 
 def content_hash(paths: Sequence[Path]) -> str:
@@ -49,12 +49,19 @@ def cached(kind: str, key: str, build: Callable[[Path], Any]) -> tuple[Path, Any
     One process builds while the others wait. The manifest is written last and vouches for the
     rest, so a folder that a kill interrupted, or that was damaged later, is built again.
     """
+    with locked(kind, key) as folder:
+        return folder, (_read_manifest(folder) or _build(folder, build))["value"]
+
+
+@contextlib.contextmanager
+def locked(kind: str, key: str) -> Iterator[Path]:
+    """Waits until no other process works on `key`, and gives the path of its folder."""
     folder = files.cache_folder(kind) / digest(_FORMAT, key)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return folder, (_read_manifest(folder) or _build(folder, build))["value"]
+            yield folder
     except OSError as error:
         raise DataError(
             f"Cannot prepare data in {folder.parent}: {error}. "

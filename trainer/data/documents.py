@@ -1,4 +1,4 @@
-"""Reads the documents in text files, JSON Lines and files of token ids."""
+"""Reads the documents in text files, JSON Lines, TFDS shards and files of token ids."""
 
 import dataclasses
 import json
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.core.errors import DataError, some
-from trainer.data import reading
+from trainer.data import reading, tfds_files
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-ID_SUFFIXES = (".npy", ".bin")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ID_SUFFIXES = (".npy", ".bin")
 MAX_NESTING = 100
 
 _PIECE = 2**16
@@ -43,10 +43,12 @@ class Reader:
     def pieces(self, path: Path) -> Iterator[Piece]:
         """Yields the pieces of each document in a file."""
         suffix = reading.suffix_of(path)
-        if suffix in JSON_SUFFIXES:
+        if suffix in _JSON_SUFFIXES:
             return self._json_lines(path)
-        if suffix in ID_SUFFIXES:
+        if suffix in _ID_SUFFIXES:
             return _document(self._ids(path))
+        if tfds_files.is_shard(path):
+            return self._shard(path)
         self._check_takes_text(str(path))
         return _document(
             _cut(reading.read_blocks(path, self.encoding, self.param_path("encoding")))
@@ -66,6 +68,17 @@ class Reader:
             if line := line.removeprefix("\ufeff").strip():
                 place = f"{path}, line {number}"
                 yield from self._record(_parse_record(line, place), place)
+
+    def _shard(self, path: Path) -> Iterator[Piece]:
+        for number, record in enumerate(tfds_files.read_shard(path)):
+            place = f"{path}, record {number}"
+            try:
+                texts = {k: v.decode() if isinstance(v, bytes) else v for k, v in record.items()}
+            except UnicodeDecodeError:
+                raise DataError(f"{place}: not valid UTF-8.") from None
+            yield from self._record(
+                {k: v.tolist() if hasattr(v, "tolist") else v for k, v in texts.items()}, place
+            )
 
     def _record(self, record: dict[str, Any], place: str) -> Iterator[Piece]:
         is_pair = "prompt" in record and "completion" in record
@@ -87,8 +100,8 @@ class Reader:
             yield Piece(self._checked(np.array(ids), place, 0), starts_document=True)
         else:
             raise DataError(
-                f"{place}: needs {self.text_field!r}, or 'prompt' and 'completion', or 'input_ids', "
-                f"but has {some((repr(key[:40]) for key in record), 8) or 'no fields'}. "
+                f"{place}: needs {self.text_field!r}, or 'prompt' and 'completion', or "
+                f"'input_ids', but has {some((repr(key[:40]) for key in record), 8) or 'none'}. "
                 f"To read another field, set {self.param_path('text_field')}."
             )
 
@@ -96,7 +109,8 @@ class Reader:
         self._check_takes_text(place)
         value = record[field]
         if not isinstance(value, str):
-            raise DataError(f"{place}: {field!r} must be a string, not {json.dumps(value)[:40]}.")
+            shown = json.dumps(value, default=str)[:40]
+            raise DataError(f"{place}: {field!r} must be a string, not {shown}.")
         if not value.isascii() and (half := re.search("[\ud800-\udfff]", value)):
             raise DataError(f"{place}: {field!r} holds {half[0]!a}, which is half a character.")
         return value
@@ -139,6 +153,11 @@ class Reader:
                 f"{self.param_path('tokenizer')} that made these ids."
             )
         return ids
+
+
+def has_records(path: str | Path) -> bool:
+    """Tells from its name whether a file holds records with fields."""
+    return reading.suffix_of(path) in _JSON_SUFFIXES or tfds_files.is_shard(path)
 
 
 def _document(parts: Iterable[Any]) -> Iterator[Piece]:

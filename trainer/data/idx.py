@@ -1,7 +1,6 @@
 """Images in MNIST's file format."""
 
 import dataclasses
-import math
 import re
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from trainer.config import FilePath
 from trainer.core.errors import DataError
-from trainer.data import labelled, reading, splits
+from trainer.data import array_files, labelled, splits
 from trainer.data.labelled import BaseImages, Loaded
 from trainer.data.splits import Arrays, Split
 
@@ -31,14 +30,10 @@ class Idx(BaseImages):
     def fingerprint(self) -> str:
         return splits.digest(self._train[np.arange(len(self._train))])
 
-    def read_inputs(self, path: str) -> Split:
-        images = read_idx(reading.existing_file(path, "FILE"))
-        return Arrays(inputs=self._like_training(images, path))
-
     def _load(self) -> Loaded:
         path = self._required("path", "FOLDER")
         images, labels = self._read_pair("path", path, "train")
-        count = int(labels.max(initial=0)) + 1
+        count = int(labels.max()) + 1
         folders = {"eval": ("path", path)}
         folders |= {name: (f"eval_paths.{name}", p) for name, p in self.eval_paths.items()}
         evals: dict[str, Split] = {}
@@ -51,11 +46,11 @@ class Idx(BaseImages):
 
     def _read_pair(self, field: str, folder: str, split: str) -> tuple[np.ndarray, np.ndarray]:
         files = [self._find(field, Path(folder), split, kind) for kind in ("images", "labels")]
-        images, labels = map(read_idx, files)
-        if images.ndim < 2 or labels.shape != images.shape[:1] or not len(labels):
+        images, labels = map(array_files.read_idx, files)
+        if images.ndim < 2 or labels.shape != images.shape[:1]:
             raise DataError(
                 f"{files[0]} has shape {list(images.shape)} and {files[1]} {list(labels.shape)}, "
-                "but there must be some images, and one label for each."
+                "but there must be one label for each image."
             )
         return images, labels.astype(np.int32)
 
@@ -72,21 +67,3 @@ class Idx(BaseImages):
             f"{self.param_path(field)}={folder} {problem or 'is not a folder'}. "
             "Give the folder that holds the IDX files of one data set, gzipped or not."
         )
-
-
-def read_idx(path: Path) -> np.ndarray:
-    """Reads an IDX file of unsigned bytes."""
-    with reading.open_bytes(path) as file:
-        magic = file.read(4)
-        if len(magic) < 4 or magic[:3] != b"\0\0\x08" or not 1 <= magic[3] <= 4:
-            raise DataError(f"{path} is not an IDX file of unsigned bytes: it starts {magic!r}.")
-        shape = [int.from_bytes(file.read(4), "big") for _ in range(magic[3])]
-        size, data = math.prod(shape), bytearray()
-        while len(data) <= size and (block := file.read(reading.BLOCK)):
-            data += block
-    if len(data) != size:
-        raise DataError(
-            f"{path} is too {'short' if len(data) < size else 'long'} for the shape {shape} "
-            "that its header gives. Copy it again."
-        )
-    return np.frombuffer(data, np.uint8).reshape(shape)

@@ -10,9 +10,9 @@ import numpy as np
 
 from trainer.config import PositiveInt
 from trainer.core.errors import ConfigError, DataError
-from trainer.data import base, stream
+from trainer.data import array_files, base, stream
 from trainer.data.base import BaseData
-from trainer.data.splits import Batch, Split
+from trainer.data.splits import Arrays, Batch, Split
 
 Task = Literal["classification", "regression"]
 MAX_CLASSES = 2**20
@@ -131,10 +131,13 @@ class BaseImages(BaseLabelled):
             return batch
         return {**batch, "inputs": batch["inputs"].astype(np.float32) / 255}
 
-    def _like_training(self, inputs: np.ndarray, source: str) -> np.ndarray:
-        """Returns inputs from another file with the shape and dtype of the training inputs."""
+    def read_inputs(self, path: str) -> Split:
+        return self._read_inputs(path, "inputs")
+
+    def _read_inputs(self, path: str, key: str) -> Split:
         known = self._train[np.zeros(1, np.int64)]["inputs"]
-        return conformed(inputs, known, source)
+        inputs = array_files.read_inputs(path, key, known.shape[1:])
+        return Arrays(inputs=conformed(inputs, known, path))
 
     def _describe_inputs(self, inputs: np.ndarray) -> list[str]:
         lines = super()._describe_inputs(inputs)
@@ -152,13 +155,11 @@ def conformed(rows: np.ndarray, known: np.ndarray, source: str) -> np.ndarray:
     fits = rows.ndim and rows.shape[1:] in (shape, shape[:-1] if shape[-1:] == (1,) else shape)
     # Only uint8 is scaled on the device, so it cannot stand for another type, nor another for it.
     alike = (rows.dtype == np.uint8) == (known.dtype == np.uint8)
-    if not (fits and alike and np.can_cast(rows.dtype, known.dtype, "same_kind")):
+    if not (fits and alike and (known.dtype.kind == "f" or np.can_cast(rows.dtype, known.dtype))):
         raise DataError(
             f"{source} holds examples of {rows.dtype}{list(rows.shape[1:])}, "
             f"but those for training are {known.dtype}{list(shape)}. Save them alike."
         )
-    if not len(rows):
-        raise DataError(f"{source} holds no examples.")
     return rows.reshape(len(rows), *shape).astype(known.dtype, copy=False)
 
 

@@ -17,7 +17,7 @@ from trainer.data import base, corpus, documents, reading, splits, text_codecs
 from trainer.data.base import BaseData, EvalFraction, ExampleSpec
 from trainer.data.splits import Batch, Split
 
-_MASKS = {"weights": np.float32, "segment_ids": np.int32, "positions": np.int32}
+MASKS = {"weights": np.float32, "segment_ids": np.int32, "positions": np.int32}
 
 
 class Text(BaseData):
@@ -27,15 +27,16 @@ class Text(BaseData):
     to end, and `segment_ids` keeps attention from crossing their borders.
 
     Attributes:
-        path: A file, a folder or a glob, of plain text, JSON Lines (.jsonl) or token ids (.npy,
-            .bin), gzipped or not. Unset, it is the source of Python's standard library.
+        path: A file, a folder or a glob, of plain text, JSON Lines (.jsonl), token ids (.npy,
+            .bin) or TFDS shards. Files may be gzipped. Unset, it is the source of Python's
+            standard library.
         seq_len: The number of tokens in an example.
         tokenizer: A model on the Hugging Face hub, a folder or a tokenizer.json. Unset, the
             tokens are the bytes of UTF-8.
         eos_token: The token that ends each document, for a tokenizer that does not name it.
         eval_fraction: The share of the tokens, at the end, that is held out as the set `eval`.
         eval_paths: More eval sets by name, each a file, a folder or a glob.
-        text_field: The field of a JSON record that holds its text.
+        text_field: The field of a record that holds its text.
         encoding: The encoding of the files. Unset, UTF-8, UTF-16 and Windows-1252 are told apart.
         vocab_size: The size of the vocabulary, for token ids that come without their tokenizer.
         token_dtype: The type of the ids in .bin files, which are little-endian.
@@ -73,7 +74,7 @@ class Text(BaseData):
         return text_codecs.Bytes()
 
     def example_spec(self) -> ExampleSpec:
-        dtypes = {"inputs": np.int32, "labels": np.int32} | (_MASKS if self._masked else {})
+        dtypes = {"inputs": np.int32, "labels": np.int32} | (MASKS if self._masked else {})
         arrays = {name: jax.ShapeDtypeStruct((self.seq_len,), d) for name, d in dtypes.items()}
         return ExampleSpec(arrays, self.count_classes())
 
@@ -134,10 +135,10 @@ class Text(BaseData):
             else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
             for field, path in paths.items()
         }
-        suffixes = {reading.suffix_of(file) for found in files.values() for file in found}
-        if self.text_field != "text" and suffixes.isdisjoint(documents.JSON_SUFFIXES):
+        every = list(itertools.chain(*files.values()))
+        if self.text_field != "text" and not any(map(documents.has_records, every)):
             raise self.invalid("text_field", "has no effect, as no file's name ends in .jsonl.")
-        if self.token_dtype is not None and ".bin" not in suffixes:
+        if self.token_dtype is not None and ".bin" not in map(reading.suffix_of, every):
             raise self.invalid("token_dtype", "has no effect, as no file's name ends in .bin.")
         return files
 
@@ -196,13 +197,10 @@ class Text(BaseData):
         else:
             problem += f", and one window takes {self.seq_len + 1}"
             fixes += [f"lower {self.param_path('seq_len')}"] * (stop - start > 1)
-        raise DataError(
-            f"{self.param_path(field)}={path or 'null'} is too short: {problem}. {', or '.join(fixes)}."
-        )
+        setting = f"{self.param_path(field)}={path or 'null'}"
+        raise DataError(f"{setting} is too short: {problem}. {', or '.join(fixes)}.")
 
 
 def _has_documents(path: str | None) -> bool:
     """Tells from its name alone whether a path can hold more than one document."""
-    return path is not None and (
-        reading.is_many(path) or reading.suffix_of(path) in documents.JSON_SUFFIXES
-    )
+    return path is not None and (reading.is_many(path) or documents.has_records(path))
