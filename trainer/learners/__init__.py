@@ -1,0 +1,9 @@
+"""Learners: the whole update, from checking a gradient to averaging the new variables."""
+
+from trainer.learners.ema import Ema
+from trainer.learners.learner import Learner
+from trainer.learners.loss_scale import LossScale
+from trainer.learners.multi import MultiOptimizerLearner
+from trainer.learners.routing import Assignment
+
+__all__ = ["Assignment", "Ema", "Learner", "LossScale", "MultiOptimizerLearner"]
