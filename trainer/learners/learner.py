@@ -278,7 +278,7 @@ class Learner(Configurable):
                     f"Freeze it, or put it in the collection {NON_TRAINABLE}."
                 )
             optimizer.check_variable(path, spec if vectorize else vectorization.whole_stack(spec))
-            decayed = optimizer.decays and optimizer.regularizes(spec)
+            decayed = optimizer.decays_variable(spec)
             assignments[path] = Assignment(owner, optimizer.rule_name, decayed=decayed)
         optimizers = self._optimizers
         return Routing(specs, assignments, optimizers, is_multi=self._is_multi, vectorize=vectorize)

@@ -86,8 +86,8 @@ class Lamb(BaseOptimizer):
     weight_decay: NonNegativeFloat = 0.0
 
     @property
-    def decays(self) -> bool:
-        return super().decays or self.weight_decay > 0
+    def _has_decay(self) -> bool:
+        return super()._has_decay or self.weight_decay > 0
 
     def _get_raw_grad_transformation(self, lr: optax.Schedule) -> optax.GradientTransformation:
         def decayed(step: jax.Array, w: jax.Array, is_regularized: bool) -> jax.Array:

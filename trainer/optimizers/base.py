@@ -9,7 +9,8 @@ import optax
 from jax.typing import ArrayLike
 
 from trainer.config import Configurable, NonNegativeFloat, Params, PositiveFloat, Range, template
-from trainer.core.weight_params import SKIP_LP_REGULARIZATION, WeightParams
+from trainer.core import paths
+from trainer.core.weight_params import SKIP_LP_REGULARIZATION, WeightParams, weight_params
 from trainer.optimizers.chain import Chain, widen
 from trainer.optimizers.slots import ShardedGradientTransformation
 from trainer.schedules import BaseSchedule, Constant
@@ -68,10 +69,15 @@ class BaseOptimizer(Configurable):
         """Returns this optimizer, with its clipping and decay, as an Optax transformation."""
         chain = Chain(self)
 
+        def init(params: Any) -> Any:
+            for path, variable in paths.flatten(params).items():
+                self.check_variable(path, weight_params(jnp.shape(variable)))
+            return chain.init(params)
+
         def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
             return chain.update(self.clip_by_norm(grads), state, params)
 
-        return ShardedGradientTransformation(chain.init, update, chain.init_partition_spec)
+        return ShardedGradientTransformation(init, update, chain.init_partition_spec)
 
     def get_learning_rate(self, step: ArrayLike) -> jax.Array:
         """Returns the rate of the update that follows `step` updates."""
@@ -94,11 +100,9 @@ class BaseOptimizer(Configurable):
         is_spared = self.skip_lp_1d_vectors and len(spec.shape) <= 1
         return not is_spared and SKIP_LP_REGULARIZATION not in spec.collections
 
-    @property
-    def decays(self) -> bool:
-        """Whether any setting pulls variables towards zero."""
-        weights = self.l1_regularizer_weight, self.l2_regularizer_weight
-        return any(weights) or bool(self.decoupled_weight_decay)
+    def decays_variable(self, spec: WeightParams) -> bool:
+        """Tells whether any setting pulls a variable towards zero."""
+        return self.regularizes(spec) and self._has_decay
 
     @property
     def rule_name(self) -> str:
@@ -111,6 +115,11 @@ class BaseOptimizer(Configurable):
 
     def check_variable(self, path: str, spec: WeightParams) -> None:
         """Override this to raise a `ConfigError` for a variable that the rule cannot train."""
+
+    @property
+    def _has_decay(self) -> bool:
+        weights = self.l1_regularizer_weight, self.l2_regularizer_weight
+        return any(weights) or bool(self.decoupled_weight_decay)
 
     @functools.cached_property
     def _schedule(self) -> BaseSchedule:

@@ -60,7 +60,7 @@ class Chain:
     def update(self, grads: Any, state: ChainState, variables: Any) -> tuple[Any, ChainState]:
         """Returns the changes to add to the variables, in their dtypes, and the next state."""
         p = self.optimizer
-        if variables is None and (p.decays or p.clip_weights):
+        if variables is None and (p._has_decay or p.clip_weights):
             raise ConfigError("Decay and clip_weights need update(grads, state, variables).")
         like = grads if variables is None else variables
         regularized = self.regularized

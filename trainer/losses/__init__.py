@@ -1,0 +1,5 @@
+"""Loss functions."""
+
+from trainer.losses.robust import robust_loss
+
+__all__ = ["robust_loss"]
