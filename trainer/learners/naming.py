@@ -67,4 +67,4 @@ def _name_slots(routing: Routing, group: Group, state: Any) -> Any:
             owners = owners[:1]
         name = renames.get(slot.name, slot.name)
         names.append(Names(*(f"slots/{path}/{name}" for path in owners)))
-    return structure.unflatten(names)
+    return jax.tree.unflatten(structure, names)

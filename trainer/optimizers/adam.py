@@ -15,7 +15,7 @@ BiasCorrection = Literal["moments", "step_size", "none"]
 
 
 class AdamState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mean: Any
     variance: Any
     max_variance: Any

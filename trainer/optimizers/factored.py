@@ -15,7 +15,7 @@ from trainer.optimizers.base import BaseOptimizer, Decay, cap_rms, descend
 class AdafactorState(NamedTuple):
     """A variable has either the two factors or `variance`, and None for the rest."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     row_variance: Any
     column_variance: Any
     variance: Any
@@ -64,8 +64,8 @@ class ShardedAdafactor(BaseOptimizer):
 
         def init(params: Any) -> AdafactorState:
             velocity = None if self.beta1 is None else optax.tree.zeros_like(params)
-            averages = _unzip(params, jax.tree.map(self._zeros, params), 3)
-            return AdafactorState(jnp.zeros((), jnp.int32), *averages, velocity)
+            row, column, full = _unzip(params, jax.tree.map(self._zeros, params), 3)
+            return AdafactorState(jnp.zeros((), jnp.int32), row, column, full, velocity)
 
         def update(grads: Any, state: AdafactorState, params: Any = None) -> tuple[Any, Any]:
             count = optax.safe_increment(state.count)
@@ -75,12 +75,12 @@ class ShardedAdafactor(BaseOptimizer):
                 share = (1 - self.decay_adam) / one_minus_power(self.decay_adam, count)
             old = state.row_variance, state.column_variance, state.variance
             results = jax.tree.map(lambda *args: self._normalize(share, *args), grads, *old)
-            steps, *averages = _unzip(grads, results, 4)
+            steps, row, column, full = _unzip(grads, results, 4)
             steps, _ = scaling.update(steps, scaling.init(steps), params)
             velocity = None
             if self.beta1 is not None:
                 steps = velocity = optax.tree.update_moment(steps, state.velocity, self.beta1, 1)
-            return steps, AdafactorState._make([count, *averages, velocity])
+            return steps, AdafactorState(count, row, column, full, velocity)
 
         return optax.GradientTransformation(init, update)
 
@@ -144,7 +144,7 @@ class Sm3(BaseOptimizer):
             inner = optax.ScaleBySM3State(state.accumulator, with_an_axis(state.mean))
             mean, new = sm3.update(with_an_axis(grads), inner)
             mean = jax.tree.map(lambda m, g: m.reshape(g.shape), mean, grads)
-            return mean, Sm3State(new[0], mean)  # type: ignore[index]
+            return mean, Sm3State(new[0], mean)
 
         return optax.chain(optax.GradientTransformation(init, update), descend(lr))
 

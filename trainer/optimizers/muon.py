@@ -14,7 +14,7 @@ from trainer.optimizers.base import BaseOptimizer, Decay, descend
 
 
 class MuonState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mean: Any
 
 

@@ -14,6 +14,10 @@ from trainer.optimizers.base import BaseOptimizer, Decay, descend
 _INT16_MAX = 2**15 - 1
 
 
+class Count(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+
+
 class Root(NamedTuple):
     """The inverse roots for one axis: matrices, or int16 triangles and a scale for each."""
 
@@ -78,18 +82,19 @@ class DistributedShampoo(BaseOptimizer):
     def _get_raw_grad_transformation(self, lr: optax.Schedule) -> optax.GradientTransformation:
         return optax.chain(optax.GradientTransformation(self._init, self._update), descend(lr))
 
-    def _init(self, params: Any) -> tuple["_Count", Any]:
-        return _Count(jnp.zeros((), jnp.int32)), jax.tree.map(self._first_slots, params)
+    def _init(self, params: Any) -> tuple[Count, Any]:
+        return Count(jnp.zeros((), jnp.int32)), jax.tree.map(self._first_slots, params)
 
     def _update(self, grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         (count,), slots = state
-        leaves, structure = jax.tree.flatten(grads)
+        leaves = jax.tree.leaves(grads)
+        structure: Any = jax.tree.structure(grads)
         slots = list(map(self._accumulate, leaves, structure.flatten_up_to(slots)))
         slots = self._with_fresh_roots(slots, count)
         is_started = count >= self.start_preconditioning_step
         results = [self._step(g, s, is_started) for g, s in zip(leaves, slots, strict=True)]
         steps, slots = (structure.unflatten([result[i] for result in results]) for i in (0, 1))
-        return steps, (_Count(optax.safe_increment(count)), slots)
+        return steps, (Count(optax.safe_increment(count)), slots)
 
     def _blocking(self, array: jax.Array) -> blocks_lib.Blocking:
         return blocks_lib.Blocking.of(
@@ -196,7 +201,3 @@ class DistributedShampoo(BaseOptimizer):
     def _read_root(self, stored: Root) -> jax.Array:
         root, scale = stored
         return root if scale is None else blocks_lib.unpack(root * scale[:, None])
-
-
-class _Count(NamedTuple):
-    count: jax.Array

@@ -104,7 +104,7 @@ def inverse_roots(
 
     All matrices of one size go through one eigendecomposition, which the devices share.
     """
-    roots = {}
+    roots: dict[int, jax.Array] = {}
     for side in dict.fromkeys(batch.shape[-1] for batch in statistics):
         members = [i for i, batch in enumerate(statistics) if batch.shape[-1] == side]
         lengths = [len(statistics[i]) for i in members]

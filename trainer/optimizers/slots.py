@@ -54,6 +54,7 @@ class Slot:
 
 def find_slots(state: Any, variables: Any) -> list[Slot]:
     """Describes the leaves of `state`, in order. `variables` is any tree with their structure."""
+    structure: Any
     places, structure = jax.tree.flatten_with_path(variables, is_leaf=lambda node: node is None)
 
     def mirrors_variables(node: Any) -> bool:
@@ -91,14 +92,16 @@ def derive_specs(init: Callable[[Any], Any], specs: Any) -> Any:
     matrix's rows from its columns, `init` is also traced with all dimensions made distinct.
     """
     variables = paths.flatten(specs)
-    leaves, structure = jax.tree.flatten(_trace(init, specs, tuple))
+    state = _trace(init, specs, tuple)
+    leaves = jax.tree.leaves(state)
+    structure: Any = jax.tree.structure(state)
     try:
         probes = structure.flatten_up_to(_trace(init, specs, _distinct))
     except (AssertionError, TypeError, ValueError):  # The rule depends on the exact sizes.
         probes = [None] * len(leaves)
 
     derived = []
-    slots = find_slots(structure.unflatten(leaves), specs)
+    slots = find_slots(state, specs)
     for slot, leaf, probe in zip(slots, leaves, probes, strict=True):
         owners = list(variables.values()) if slot.owner is None else [variables[slot.owner]]
         like = max(owners, key=lambda spec: math.prod(spec.shape), default=weight_params(()))
