@@ -10,7 +10,7 @@ from trainer.core.errors import ConfigError
 
 
 def template(cls: Callable[..., Any], /, **fields: Any) -> Any:
-    """Declares the default of a field that holds Params: `optimizer: Params[Base] = template(Adam)`."""
+    """Declares the default of a field that holds Params: `rule: Params[Base] = template(Adam)`."""
     return dataclasses.field(default_factory=lambda: params_lib.Params(cls, **fields))
 
 
@@ -42,6 +42,12 @@ class HasParams:
         value = getattr(self, name)
         shown = "null" if value is None else list(value) if isinstance(value, tuple) else value
         return ConfigError(f"{self.param_path(name)}={shown} {problem}")
+
+    def refuse_unless(self, in_use: bool, needs: str, *names: str) -> None:
+        """Unless `in_use`, refuses any of these fields that is set, as it would be ignored."""
+        for name in () if in_use else names:
+            if getattr(self, name) != fields_of(type(self))[name].default_value():
+                raise self.invalid(name, f"would be ignored without {needs}.")
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)

@@ -48,7 +48,7 @@ class FieldType:
         return value
 
     def read(self, text: str) -> Any:
-        """Returns what `text` means for this type. Unreadable text is left for `check` to refuse."""
+        """Returns what `text` means for this type. `check` refuses what stays unread."""
         for guess in (Bool().read(text), _read_number(text)):
             if not isinstance(guess, str):
                 return guess

@@ -1,6 +1,5 @@
 """Names for Python objects in configs: built in, `package.module:name` or `file.py:name`."""
 
-import functools
 import hashlib
 import importlib
 import importlib.util
@@ -12,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from trainer.config import marks
+from trainer.config.configurable import HasParams
 from trainer.core.errors import ConfigError, suggest
 
 _FILE_MODULE = "trainer_file_"
@@ -76,12 +76,10 @@ def find_class(name: str, base: type, path: str) -> Any:
 
 def built_in_classes(base: type) -> dict[str, type]:
     """Returns our concrete subclasses of `base`, by name."""
-    if base is object:
-        from trainer.config.configurable import HasParams
-
-        base = HasParams
+    base = HasParams if base is object else base
     found = {base.__name__: base} if _is_built_in(base) else {}
-    for subclass in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for subclass in subclasses:
         found |= built_in_classes(subclass)
     return found
 
@@ -95,7 +93,9 @@ def name_of(value: Any) -> str | None:
     if module is None or name is None:
         return None
     if not inspect.isclass(value):
-        reached = functools.reduce(lambda o, part: getattr(o, part, None), name.split("."), module)
+        reached: Any = module
+        for part in name.split("."):
+            reached = getattr(reached, part, None)
         if reached is not value:
             return None
     file = getattr(module, "__file__", None)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from trainer.core.errors import ConfigError
 
-_base_folder: contextvars.ContextVar[Path] = contextvars.ContextVar("base_folder", default=Path())  # noqa: B039
+_base_folder: contextvars.ContextVar[Path] = contextvars.ContextVar("base_folder", default=Path())
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,9 +13,8 @@ from trainer.config.params import Params, class_of, field_of, path_of, stored
 from trainer.config.refs import Ref
 from trainer.config.schema import REQUIRED, fields_of
 from trainer.config.syntax import Block, Origin, Raw, Setting, Text
+from trainer.core.console import say
 from trainer.core.errors import ConfigError, suggest
-
-log = logging.getLogger(__name__)
 
 
 def apply(params: Params[Any], settings: Sequence[Setting], base: type) -> Params[Any]:
@@ -123,8 +121,7 @@ def _read(current: Any, kind: types.FieldType, setting: Setting, path: str, pare
     value = setting.value
     if isinstance(value, Text):
         if not value.quoted and value.value in types.NULLS:
-            if kind.optional or not isinstance(kind, types.Str) or setting.origin.line:
-                return kind.check(None, path)
+            return kind.check(None, path)
         if ref := Ref.parse(value.value):
             return ref
         if isinstance(kind, types.Template):
@@ -240,7 +237,7 @@ def _swap(old: Any, cls: Callable[..., Any], path: str, parent: Any) -> Params[A
             dropped.append(f"{name}={shown}")
     if dropped:
         change = f"{class_of(old).__name__} to {cls.__name__}"
-        log.warning("Changing %s from %s dropped %s.", path, change, ", ".join(dropped))
+        say(f"Changing {path} from {change} dropped {', '.join(dropped)}.")
     return new
 
 

@@ -81,7 +81,7 @@ class Params(fdl.Config[T]):
         return isinstance(other, Params) and _identity(self) == _identity(other)
 
     # Fiddle's configs iterate over positional arguments, so `nn.jit` would take any two for equal.
-    __iter__ = None  # type: ignore[assignment]
+    __iter__ = None
 
     def _store(self, name: str, value: Any) -> None:
         super().__setattr__(name, _adopted(value, self, name))
@@ -161,6 +161,19 @@ def freeze(params: Params[T]) -> FrozenParams[T]:
     return params if isinstance(params, FrozenParams) else _frozen(params.Copy(), ())
 
 
+def filled(params: Params[T], /, **fields: Any) -> Params[T]:
+    """Returns a copy with the fields that a parent supplies, and refuses any that disagree."""
+    copy = params.Copy().Set(**fields)
+    for name, value in fields.items():
+        given = params.__arguments__.get(name)
+        if given is not None and getattr(freeze(params), name) != getattr(freeze(copy), name):
+            raise ConfigError(
+                f"{path_of(params, name)}={given} does not fit the rest of the config, which "
+                f"makes it {value}. Leave it unset."
+            )
+    return copy
+
+
 def build(params: Params[T], **extra: Any) -> T:
     """Calls the class with its frozen fields, and with `extra` arguments that are not params."""
     frozen, cls = freeze(params), class_of(params)
@@ -171,7 +184,7 @@ def build(params: Params[T], **extra: Any) -> T:
     if not hasattr(cls, "validate") or not hasattr(cls, "Params"):
         return cls(**frozen.__arguments__, **extra)
     # The instance gets its Params before `__init__`, so that its checks can name full paths.
-    instance = cls.__new__(cls)
+    instance: Any = object.__new__(cls)
     vars(instance)["_params"] = frozen
     instance.__init__(**frozen.__arguments__, **extra)
     return instance

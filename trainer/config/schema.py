@@ -31,9 +31,13 @@ class Field:
         return self.factory() if self.factory else self.default
 
 
-@functools.cache
 def fields_of(cls: Callable[..., Any]) -> dict[str, Field]:
     """Returns the params of a class or function, from its signature, hints and docstrings."""
+    return _read_fields(cls)
+
+
+@functools.cache
+def _read_fields(cls: Any) -> dict[str, Field]:
     declared = {f.name: f for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
     owners = cls.__mro__ if isinstance(cls, type) else (cls,)
     docs = {name: doc for owner in reversed(owners) for name, doc in _documented(owner).items()}

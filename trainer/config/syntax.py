@@ -153,7 +153,8 @@ def _parse(text: str, source: str, with_lines: bool) -> Raw:
             )
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1) for item in node.value]
-        own, merged = [], []
+        own: list[Setting] = []
+        merged: list[Setting] = []
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise ConfigError(f"{origin(key.start_mark)}: a key must be a name or a path.")

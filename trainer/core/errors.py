@@ -16,6 +16,10 @@ class RunError(RuntimeError):
     """A run that could not go on. The command line exits with status 1."""
 
 
+class Damaged(RunError):
+    """A checkpoint that is not as it was written."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Returns a sentence with the names nearest to `word`, or all of them if none is near."""
     names = sorted(set(known))

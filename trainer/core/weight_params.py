@@ -18,7 +18,7 @@ COLLECTIONS = (NON_TRAINABLE, OVERWRITE_WITH_GRADIENT, SKIP_LP_REGULARIZATION)
 
 # How one dimension is split: over an axis (a name or an index), over several, or not (-1, None).
 DimSplit = str | int | Sequence[str | int] | None
-InitMethod = Literal["constant", "gaussian", "uniform", "xavier", "lecun", "he"]
+InitMethod = Literal["default", "constant", "gaussian", "uniform", "xavier", "lecun", "he"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +27,11 @@ class WeightInit:
 
     Attributes:
         method: `constant`, `gaussian`, `uniform`, or the variance scaling of `xavier`, `lecun`
-            or `he`.
+            or `he`. `default` takes the parent layer's initializer, and is `lecun` at the top.
         scale: The constant, the standard deviation, the bound, or a factor on the scaled draw.
     """
 
-    method: InitMethod = "lecun"
+    method: InitMethod = "default"
     scale: float = 1.0
 
     def __post_init__(self) -> None:
@@ -66,6 +66,7 @@ class WeightInit:
             "uniform": (True, 1.0),
             "xavier": (True, math.sqrt(6 / (fan_in + fan_out))),
             "lecun": (False, math.sqrt(1 / fan_in)),
+            "default": (False, math.sqrt(1 / fan_in)),
             "he": (False, math.sqrt(2 / fan_in)),
         }[self.method]
         if is_uniform:

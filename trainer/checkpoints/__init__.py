@@ -1,0 +1,1 @@
+"""Checkpoints: flat dicts of arrays on Orbax, with checksums, a manifest and retention."""

@@ -1,0 +1,26 @@
+"""Built-in layers: Linen modules that are configured by Params and know their sharding."""
+
+from trainer.layers.attention import Attention, Rotary
+from trainer.layers.base import BaseLayer
+from trainer.layers.decoder import Decoder
+from trainer.layers.linear import Dropout, Embedding, FeedForward, Linear, Mlp
+from trainer.layers.networks import call_network
+from trainer.layers.norms import BaseNorm, LayerNorm, RmsNorm
+from trainer.layers.stack import Stack
+
+__all__ = [
+    "Attention",
+    "BaseLayer",
+    "BaseNorm",
+    "Decoder",
+    "Dropout",
+    "Embedding",
+    "FeedForward",
+    "LayerNorm",
+    "Linear",
+    "Mlp",
+    "RmsNorm",
+    "Rotary",
+    "Stack",
+    "call_network",
+]

@@ -1,0 +1,1 @@
+"""Experiments, and everything that runs one: loading, the loop, the workdir, evaluation."""

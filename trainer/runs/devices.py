@@ -1,0 +1,55 @@
+"""Sets JAX up for a run, and explains the failures of its devices."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from trainer.core.errors import RunError
+from trainer.core.files import cache_folder
+
+
+def use_compile_cache() -> None:
+    """Keeps compiled steps on disk, unless the user has set JAX's cache up already."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    folder = cache_folder("xla")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # JAX decides once whether it has a cache, which a notebook may have made it do already.
+        compilation_cache.reset_cache()
+
+
+@contextlib.contextmanager
+def explained_failures() -> Iterator[None]:
+    """Turns running out of memory, and the loss of a peer, into errors that say what to do."""
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        first_line = str(error).strip().partition("\n")[0][:300]
+        if isinstance(error, MemoryError) or re.search(
+            "RESOURCE_EXHAUSTED|[Oo]ut of memory", first_line
+        ):
+            raise RunError(
+                f"Out of memory ({first_line}).\n"
+                "For the activations: raise microbatches, set model.remat=full or "
+                "precision=bfloat16, or lower batch_size.\n"
+                "For the variables and slots: raise mesh.data or mesh.mdl, not mesh.replica.\n"
+                "`trainer plan CONFIG --devices N --memory GIB` finds settings that fit."
+            ) from None
+        if jax.process_count() > 1 and re.search("Gloo|NCCL|UNAVAILABLE|peer", str(error)):
+            raise PeerLost(
+                f"Another process of this job has died or stopped answering ({first_line}). "
+                "Launch the job again to resume it."
+            ) from None
+        raise
+
+
+class PeerLost(RunError):
+    """A failure that the other processes cannot be told of."""

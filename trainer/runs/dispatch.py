@@ -1,0 +1,173 @@
+"""Runs several steps in one call of one executable, on blocks of data that are read ahead."""
+
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.core import processes
+from trainer.core.background import in_background
+from trainer.core.errors import ConfigError, DataError
+from trainer.runs import steps
+from trainer.runs.program import Program
+from trainer.runs.steps import Report
+
+Block = dict[str, jax.Array]
+
+# Signals and the progress bar wait for the dispatch in flight.
+_SECONDS_PER_DISPATCH = 1.0
+
+
+class Repeated:
+    """A step, looped over a block's first rows. It is traced now, and compiled when asked.
+
+    The number of rows is known only at run time, so one executable can stop at any step. That
+    also makes a resumed run repeat an unbroken one bit for bit.
+
+    Attributes:
+        block: Stand-ins for a block.
+        report: The structure of one step's report.
+        traced: JAX's trace of the whole loop.
+    """
+
+    def __init__(self, program: Program, *, train: bool) -> None:
+        self._program = program
+        microbatches = program.experiment.microbatches if train else 1
+        shape = (program.capacity, microbatches, program.microbatch_size)
+        self.block = program.abstract_batch(*shape, sharding=program.block_sharding)
+        state: Any = program.abstract_state()
+        if not train:
+            state = state.mdl_vars
+            self.block[steps.IS_REAL] = jax.ShapeDtypeStruct(
+                shape, bool, sharding=program.block_sharding
+            )
+        step = jax.jit(functools.partial(steps.train_step if train else steps.eval_step, program))
+
+        def repeat(state: Any, block: Block, count: jax.Array, key: jax.Array) -> Any:
+            def row(index: jax.Array) -> Block:
+                return {
+                    name: jax.lax.dynamic_index_in_dim(x, index, 0, False)
+                    for name, x in block.items()
+                }
+
+            def body(index: jax.Array, carry: Any) -> Any:
+                new, report = step(carry[0] if train else state, row(index), key)
+                values = jnp.stack([jnp.float32(value) for value in jax.tree.leaves(report)])
+                return new, jax.lax.dynamic_update_index_in_dim(carry[1], values, index, 0)
+
+            self.report = jax.tree.structure(step.eval_shape(state, row(count), key)[1])
+            table = jnp.zeros((program.capacity, self.report.num_leaves))
+            return jax.lax.fori_loop(0, count, body, (state if train else None, table))
+
+        outputs = (program.shardings if train else None, program.replicated)
+        count, key = (
+            jax.ShapeDtypeStruct(shape, dtype, sharding=program.replicated)
+            for shape, dtype in [((), np.int32), ((2,), np.uint32)]
+        )
+        jitted = jax.jit(repeat, donate_argnums=(0,) if train else (), out_shardings=outputs)
+        with program.in_mesh():
+            self.traced = jitted.trace(state, self.block, count, key)
+
+    @functools.cached_property
+    def compiled(self) -> Future[Any]:
+        """The executable. Compiling on another thread leaves this one free to handle signals."""
+        with self._program.in_mesh():
+            lowered = self.traced.lower()
+        return in_background(lambda: lowered.compile(compiler_options(self._program)))
+
+    def start(self, state: Any, block: Block, count: int) -> tuple[Any, jax.Array]:
+        """Starts `count` steps. Returns the next state, and a table for `reports`."""
+        return self.compiled.result()(state, block, np.int32(count), self._program.root_key())
+
+    def reports(self, table: jax.Array, count: int) -> list[Report]:
+        """Waits for the steps, so that only one dispatch is ever in flight."""
+        rows = np.asarray(table.addressable_data(0))[:count].tolist()
+        return [self.report.unflatten(row) for row in rows]
+
+
+def compiler_options(program: Program) -> dict[str, Any]:
+    experiment = program.experiment
+    exact = {"xla_gpu_deterministic_ops": True} if experiment.deterministic else {}
+    return {**exact, **(experiment.compiler_options or {})}
+
+
+def check_compiler_options(program: Program) -> None:
+    """Refuses options that this XLA does not know, by compiling an empty function with them."""
+    if options := compiler_options(program):
+        try:
+            jax.jit(lambda: 0).lower().compile(options)
+        except (jax.errors.JaxRuntimeError, TypeError) as error:
+            raise ConfigError(f"XLA refuses compiler_options={options}: {error}") from None
+
+
+class Feed:
+    """Reads the next block on another thread while the devices work, and sizes the blocks.
+
+    Attributes:
+        waited: The seconds that the devices have spent waiting for data.
+    """
+
+    def __init__(
+        self, read: Callable[[np.ndarray], dict[str, np.ndarray]], block: dict[str, Any]
+    ) -> None:
+        """`read` returns the examples at some positions, and `block` has stand-ins for a block."""
+        self._read, self._block = read, block
+        first = next(iter(block.values()))
+        self._shape, self._sharding = first.shape[:3], first.sharding
+        # The sharding, not the process's rank, says which rows its devices hold.
+        places = self._sharding.addressable_devices_indices_map(self._shape)
+        self._spans = sorted({index[2].indices(self._shape[2])[:2] for index in places.values()})
+        self._pace, self.waited = 1, 0.0
+
+    def request(self, position: int, most: int) -> None:
+        """Starts reading up to `most` steps' examples, from that position on."""
+        count = min(most, self._pace)
+        self._next = in_background(lambda: self._load(position, count)), count
+
+    def take(self) -> tuple[Block, int]:
+        """Returns the requested block, and the number of steps in it."""
+        future, count = self._next
+        started = time.perf_counter()
+        block = processes.together(future.result)
+        self.waited += time.perf_counter() - started
+        return block, count
+
+    def took(self, count: int, seconds: float) -> None:
+        """Sizes later blocks by how long `count` steps took."""
+        fits = min(self._shape[0], int(count * _SECONDS_PER_DISPATCH / max(seconds, 1e-6)))
+        self._pace = max(1, -processes.largest(-fits)[0])
+
+    def _load(self, position: int, count: int) -> Block:
+        capacity, microbatches, size = self._shape
+        starts = position + size * np.arange(count * microbatches, dtype=np.int64)
+        shards: dict[tuple[str, int], np.ndarray] = {}
+        for first, last in self._spans:
+            batch = self._read((starts[:, None] + np.arange(first, last)).ravel())
+            for name, like in self._block.items():
+                rows = (count * microbatches * (last - first), *like.shape[3:])
+                if name not in batch or batch[name].shape != rows:
+                    found = list(batch[name].shape[1:]) if name in batch else "missing"
+                    raise DataError(
+                        f"Near position {position} the data's {name!r} is {found}, but its "
+                        f"examples have the shape {list(rows[1:])}. All must be alike."
+                    )
+                shard = np.asarray(batch[name], like.dtype).reshape(
+                    count, microbatches, -1, *rows[1:]
+                )
+                if count < capacity:
+                    shard, part = np.zeros((capacity, *shard.shape[1:]), like.dtype), shard
+                    shard[:count] = part
+                shards[name, first] = shard
+        return {
+            name: jax.make_array_from_callback(
+                like.shape,
+                self._sharding,
+                lambda index, name=name: shards[name, index[2].start or 0],
+            )
+            for name, like in self._block.items()
+        }

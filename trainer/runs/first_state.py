@@ -1,0 +1,158 @@
+"""The start of a run that has no checkpoint: fresh, or loaded from what `init_from` names."""
+
+import copy
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from trainer.checkpoints.sources import Checkpoint, Recipe, Safetensors, Source
+from trainer.core import processes
+from trainer.core.errors import ConfigError, some
+from trainer.core.weight_params import weight_params
+from trainer.partitioning import Mesh
+from trainer.partitioning.placement import place_variables
+from trainer.partitioning.sharding import shardings_of
+from trainer.runs import changes
+from trainer.runs.program import VARIABLES, Program
+from trainer.runs.progress import Progress
+from trainer.runs.resuming import Start
+from trainer.runs.warm_start import InitFrom, find_recipe
+from trainer.runs.workdir import Workdir
+
+
+def first_start(program: Program, identity: dict[str, Any]) -> Start:
+    """Returns the start of a new run."""
+    experiment = program.experiment
+    start = Start({}, Progress())
+    if experiment.init_from is not None:
+        start = _warm_start(program, experiment.init_from.Instantiate(), identity)
+    is_end = start.progress.step == experiment.num_steps
+    start.progress.eval_pending = is_end and experiment.eval_every is not None
+    return start
+
+
+def load_recipes(
+    program: Program, source: Source, recipes: Mapping[str, Recipe]
+) -> dict[str, jax.Array]:
+    """Makes parts of the state from stored arrays. No device or host holds one of them whole."""
+    targets = program.named(program.abstract_state())
+    needed = {name: source.shapes[name] for recipe in recipes.values() for name in recipe.names}
+    specs = {name: weight_params(like.shape, dtype=like.dtype) for name, like in needed.items()}
+    placed, _ = place_variables(specs, Mesh(), program.sizes)
+
+    def convert(stored: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        return {
+            name: recipe.combine(*(stored[n] for n in recipe.names)).astype(targets[name].dtype)
+            for name, recipe in recipes.items()
+        }
+
+    converted = jax.jit(convert, out_shardings={name: targets[name].sharding for name in recipes})
+    return jax.block_until_ready(converted(source.read(shardings_of(placed, program.mesh))))
+
+
+def _warm_start(program: Program, init: InitFrom, identity: dict[str, Any]) -> Start:
+    path = Path(init.path)
+    if not processes.on_primary(path.exists):
+        raise init.invalid("path", "does not exist. It must be a workdir or a safetensors file.")
+    if path.is_dir():
+        store = processes.together(lambda: Workdir.existing(path)).store
+        return store.load(
+            lambda saved: _from_checkpoint(program, init, saved, identity), init.step
+        )[0]
+    init.refuse_unless(False, "a workdir as the path", "step", "ema", "fork")
+    source = processes.together(lambda: Safetensors([path]))
+    names = {VARIABLES + new: old for old, new in init.renamed(list(source.shapes)).items()}
+    return _load(program, init, source, names, str(path))
+
+
+def _from_checkpoint(
+    program: Program, init: InitFrom, checkpoint: Checkpoint, identity: dict[str, Any]
+) -> Start:
+    shapes, saved = checkpoint.shapes, checkpoint.manifest.run
+    if init.ema and not any(name.startswith("ema/") for name in shapes):
+        raise init.invalid("ema", f"needs an average, and {checkpoint.folder} has none.")
+    renamed = init.renamed([n.removeprefix(VARIABLES) for n in shapes if n.startswith(VARIABLES)])
+    names = {
+        VARIABLES + new: f"ema/{old}" if init.ema and f"ema/{old}" in shapes else VARIABLES + old
+        for old, new in renamed.items()
+    }
+    if not init.fork:
+        return _load(program, init, checkpoint, names, str(checkpoint.folder))
+    for name in shapes:
+        kind, _, rest = name.partition("/")
+        path, slash, slot = rest.rpartition("/") if kind == "slots" else (rest, "", "")
+        names[f"{kind}/{renamed.get(path, path)}{slash}{slot}"] = name
+    differs = [
+        str(c)
+        for c in changes.differences(saved["settings"], identity["settings"])
+        if c.path != "init_from"
+    ]
+    problems = {
+        "the same data": saved["data_fingerprint"] != identity["data_fingerprint"],
+        "the same seed": saved["settings"]["seed"] != program.experiment.seed,
+        "the same optimizers": set(saved["rules"].values()) != set(identity["rules"].values()),
+        f"num_steps of {checkpoint.manifest.step} or more": (program.experiment.num_steps or 0)
+        < checkpoint.manifest.step,
+    }
+    if unmet := [need for need, is_unmet in problems.items() if is_unmet]:
+        found = some(differs, 8) or "the content of data.path"
+        raise init.invalid("fork", f"needs {' and '.join(unmet)}. These differ: {found}.")
+    start = _load(program, init, checkpoint, names, str(checkpoint.folder))
+    start.progress = Progress(**copy.deepcopy(saved["progress"]))
+    start.progress.rows, start.progress.anchor, start.progress.stopped_early = [], None, False
+    start.notes += [f"Forked at step {start.progress.step}.", *(f"  changed {c}" for c in differs)]
+    return start
+
+
+def _load(
+    program: Program, init: InitFrom, source: Source, names: dict[str, str], place: str
+) -> Start:
+    """Loads what the model and the source share. `names` maps our names to the stored ones."""
+    targets = program.named(program.abstract_state())
+    wanted = (
+        list(targets) if init.fork else [VARIABLES + p for p in init.selected(list(program.specs))]
+    )
+    shapes = {new: source.shapes[old] for new, old in names.items()}
+    recipes = {}
+    for name in wanted:
+        path = name.removeprefix(VARIABLES)
+        recipe = find_recipe(name, targets[name].shape, shapes)
+        if recipe is None:
+            if (init.fork and not name.startswith("loss_scale/")) or init.take:
+                raise init.invalid(
+                    "fork" if init.fork else "take", f"needs {path}, which {place} lacks."
+                )
+            continue
+        stored = [shapes[piece] for piece in recipe.names]
+        alike = all(piece.shape == stored[0].shape for piece in stored)
+        found = jax.eval_shape(recipe.combine, *stored).shape if alike else stored[0].shape
+        if not alike or found != targets[name].shape:
+            raise ConfigError(
+                f"{path} is {list(targets[name].shape)} in this model, but {list(found)} in "
+                f"{place}. To leave it fresh, add init_from.leave='{re.escape(path)}'."
+            )
+        recipes[name] = Recipe(tuple(names[piece] for piece in recipe.names), recipe.combine)
+    used = {piece for recipe in recipes.values() for piece in recipe.names}
+    unused = [
+        new.removeprefix(VARIABLES)
+        for new, old in names.items()
+        if old not in used and new.startswith(VARIABLES)
+    ]
+    fresh = [path for path in program.specs if VARIABLES + path not in recipes]
+    if not recipes:
+        raise init.invalid(
+            "path",
+            f"has none of the variables to load. It has {some(unused)}, and the model has "
+            f"{some(fresh)}. Map them with {init.param_path('rename')}.",
+        )
+    loaded = len(program.specs) - len(fresh)
+    notes = [f"Warm start from {place}: {loaded} variables loaded, {len(fresh)} fresh."]
+    notes += [
+        f"  {title}: {some(found, 8)}"
+        for title, found in [("fresh", fresh), ("not used", unused)]
+        if found
+    ]
+    return Start(load_recipes(program, source, recipes), Progress(), notes=notes)

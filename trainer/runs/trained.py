@@ -1,0 +1,84 @@
+"""A trained model, brought back from its workdir onto this job's devices."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from trainer.checkpoints.sources import Checkpoint
+from trainer.config import Params, dumping
+from trainer.core import processes
+from trainer.core.errors import ConfigError
+from trainer.models.functions import Variables
+from trainer.partitioning import BATCH_AXES, Mesh
+from trainer.runs import changes, devices, loading, metrics
+from trainer.runs.evaluation import Evaluator
+from trainer.runs.experiment import Experiment
+from trainer.runs.exporting import variable_names
+from trainer.runs.program import Program
+from trainer.runs.workdir import Workdir
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A checkpoint's variables, and the program that they belong to."""
+
+    program: Program
+    variables: Variables
+    checkpoint: Checkpoint
+
+    def evaluate(self) -> dict[str, Any]:
+        """Returns the step and the metrics of every eval set, by their full names."""
+        step = self.checkpoint.manifest.step
+        evaluator = processes.together(lambda: Evaluator(self.program))
+        result: dict[str, Any] = {"step": step}
+        for row in evaluator.run(self.variables, step, lambda: False) or []:
+            split = row.pop("split")
+            result |= {"split": split} if split == "eval" else {}
+            result |= {metrics.full_name(split, k): v for k, v in row.items() if k != "step"}
+        return result
+
+
+def load_trained(
+    workdir: str | os.PathLike[str], overrides: Sequence[str], step: int | None
+) -> Trained:
+    """Loads a checkpoint under the config that it was saved with, plus overrides.
+
+    With `eval_ema`, the variables are the weight average.
+    """
+    devices.use_compile_cache()
+
+    def load(checkpoint: Checkpoint) -> Trained:
+        saved = checkpoint.manifest.run
+        params = loading.from_yaml(saved["config"], str(checkpoint.folder))
+        params.Set(num_steps=saved["settings"]["num_steps"], num_epochs=None)
+        program = processes.together(lambda: Program(_for_these_devices(params, overrides)))
+        settings = dumping.to_plain(program.experiment.params)
+        changes.check_model(
+            program, checkpoint, list(changes.differences(saved["settings"], settings))
+        )
+        names = variable_names(checkpoint, program.experiment.eval_ema)
+        arrays = checkpoint.read({names[path]: program.shardings.mdl_vars[path] for path in names})
+        variables = {path: arrays[names[path]].astype(s.dtype) for path, s in program.specs.items()}
+        return Trained(program, variables, checkpoint)
+
+    return Workdir.existing(workdir).store.load(load, step)[0]
+
+
+def _for_these_devices(params: Params[Experiment], overrides: Sequence[str]) -> Params[Experiment]:
+    """Drops a saved mesh, and pads a saved batch, that this job's devices do not fit."""
+    given = {word.partition("=")[0] for word in overrides}
+    try:
+        params.mesh.Instantiate().sizes(jax.device_count())
+    except ConfigError:
+        params.mesh = Mesh.Params()
+    params = loading.with_overrides(params, overrides)
+    if not given & {"batch_size", "microbatches"}:
+        sizes = params.mesh.Instantiate().sizes(jax.device_count())
+        shards = math.prod(sizes[axis] for axis in BATCH_AXES)
+        rows = math.ceil(params.batch_size / params.microbatches / shards) * shards
+        params.Set(batch_size=rows, microbatches=1)
+    return params

@@ -1,0 +1,187 @@
+"""`train`: checks everything, takes the workdir, finds the first state, and runs the loop."""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.config import Params, dumping
+from trainer.config.params import class_of
+from trainer.core import processes
+from trainer.core.console import say
+from trainer.core.errors import ConfigError, suggest
+from trainer.core.train_state import TrainState
+from trainer.runs import changes, devices, resuming, summary
+from trainer.runs.dispatch import Repeated, check_compiler_options
+from trainer.runs.evaluation import Evaluator
+from trainer.runs.experiment import Experiment
+from trainer.runs.first_state import first_start
+from trainer.runs.journal import Journal
+from trainer.runs.loading import default_workdir
+from trainer.runs.loop import Loop
+from trainer.runs.metrics import Objective
+from trainer.runs.program import Program
+from trainer.runs.resuming import Start
+from trainer.runs.signals import raise_stopped
+from trainer.runs.workdir import Workdir
+from trainer.writers.jsonl import Row
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Where a run stands when `train` returns.
+
+    Attributes:
+        workdir: Its folder.
+        step: The number of finished steps.
+        state: The train state, on the devices. Its variables are a flat dict, by path.
+        rows: The rows of `metrics.jsonl`.
+    """
+
+    workdir: Path
+    step: int
+    state: TrainState = dataclasses.field(repr=False)
+    rows: list[Row] = dataclasses.field(repr=False)
+
+
+def train(
+    params: Params[Experiment],
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    stop_at: int | None = None,
+    reset: Sequence[str] = (),
+    debug: bool = False,
+) -> Result:
+    """Trains an experiment, or resumes it if the workdir has a checkpoint.
+
+    Args:
+        params: An `Experiment`'s Params.
+        workdir: The run's folder; by default `runs/experiment-<hash of the config>`.
+        stop_at: Saves and returns at this step, and changes nothing else about the run.
+        reset: Which of `optimizer` and `data` to restart on this resume.
+        debug: Whether to stop at the first step that is not finite, and name the cause.
+
+    Raises:
+        ConfigError: For a mistake in the config or the data, before the workdir changes.
+        RunError: If the run cannot go on.
+        KeyboardInterrupt: After saving, on Ctrl-C.
+        SystemExit: After saving, on SIGTERM.
+    """
+    resets = _check_arguments(params, stop_at, reset)
+    devices.use_compile_cache()
+    with devices.explained_failures(), contextlib.ExitStack() as held:
+        folder = Workdir(default_workdir("experiment", params) if workdir is None else workdir)
+        _check_same_job(
+            {
+                "--workdir": str(folder.path),
+                "--stop_at": stop_at,
+                "--reset": resets,
+                "--debug": debug,
+                **dumping.to_plain(params),
+            }
+        )
+        processes.on_primary(folder.check_usable)
+        job = processes.together(lambda: _Job(params))
+        _check_same_job({"the data's content": job.identity["data_fingerprint"]})
+        # A warm start is checked and loaded before a new workdir is created.
+        start = None if resuming.has_checkpoint(folder) else first_start(job.program, job.identity)
+        processes.on_primary(lambda: held.enter_context(folder.locked()))
+        if resuming.has_checkpoint(folder):
+            start = resuming.resume(job.program, folder, job.identity, resets)
+        assert start is not None
+        held.callback(folder.store.settle)
+        return _run(job, folder, start, resets, stop_at, debug)
+
+
+class _Job:
+    """The parts of a run that can be checked without a workdir and without compiling."""
+
+    def __init__(self, params: Params[Experiment]) -> None:
+        self.program = program = Program(params)
+        experiment = program.experiment
+        check_compiler_options(program)
+        self.identity = changes.identity(program)
+        self.summary = summary.describe(program)
+        self.step = Repeated(program, train=True)
+        self.evaluator = None if experiment.eval_every is None else Evaluator(program)
+        self.objective = None
+        if self.evaluator and experiment.checkpoint.keep_best:
+            policy, known = experiment.checkpoint.Instantiate(), self.evaluator.metric_names()
+            self.objective = Objective.checked(policy, "best_metric", "best_mode", known)
+
+
+def _run(
+    job: _Job, workdir: Workdir, start: Start, resets: list[str], stop_at: int | None, debug: bool
+) -> Result:
+    program, progress = job.program, start.progress
+    num_steps = program.experiment.num_steps or 0
+    last_step = num_steps if stop_at is None else min(stop_at, num_steps)
+    has_steps = progress.step < last_step and not progress.stopped_early
+    has_work = has_steps or progress.eval_pending or start.saved is None
+    if has_work:
+        for line in [f"workdir  {workdir.path}", *job.summary, *_describe_start(start)]:
+            say(line)
+    journal = Journal(program, workdir, job.identity, resets, job.objective)
+    journal.open(start, is_launch=has_work)
+    compiling = job.step.compiled if has_steps else None
+    state = program.make_state(start.arrays)
+    if compiling:
+        compiling.result()
+    signal = 0
+    if has_work:
+        loop = Loop(
+            program,
+            job.step,
+            job.evaluator,
+            journal,
+            state,
+            progress,
+            last_step=last_step,
+            debug=debug,
+        )
+        del state
+        signal = loop.run()
+        state, progress = loop.state, loop.progress
+    place = shlex.quote(str(workdir.path))
+    if progress.stopped_early or (progress.step == num_steps and not progress.eval_pending):
+        say(f"{'Finished' if has_work else 'Already finished'} at step {progress.step}: {place}")
+    else:
+        say(f"Stopped at step {progress.step} of {num_steps}. To go on: trainer train {place}")
+    if signal:
+        raise_stopped(signal)
+    return Result(workdir.path, progress.step, state, progress.rows)
+
+
+def _describe_start(start: Start) -> list[str]:
+    if start.saved is None:
+        return start.notes
+    lines = [f"Resuming from step {start.progress.step}."]
+    lines += [f"  changed {change}" for change in start.changes]
+    return lines + [f"  reset the {name}" for name in start.resets] + start.notes
+
+
+def _check_arguments(params: Any, stop_at: int | None, reset: Sequence[str]) -> list[str]:
+    if not isinstance(params, Params) or not issubclass(class_of(params), Experiment):
+        raise ConfigError("train needs an Experiment's Params, as from trainer.load_config(...).")
+    if stop_at is not None and stop_at < 0:
+        raise ConfigError(f"--stop_at must be a step, but got {stop_at}.")
+    resets = sorted(set(reset.split(",") if isinstance(reset, str) else reset))
+    for name in resets:
+        if name not in changes.RESETS:
+            raise ConfigError(f"--reset cannot reset {name!r}. {suggest(name, changes.RESETS)}")
+    return resets
+
+
+def _check_same_job(settings: dict[str, Any]) -> None:
+    first, *others = processes.gather(settings)
+    for index, other in enumerate(others, 1):
+        if found := list(changes.differences(first, other)):
+            lines = [
+                f"  {c.path}: {dumping.to_text(c.old)} and {dumping.to_text(c.new)}" for c in found
+            ]
+            raise ConfigError(
+                "\n".join([f"Processes 0 and {index} were given different configs:", *lines])
+            )

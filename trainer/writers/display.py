@@ -1,0 +1,61 @@
+"""Progress for people: a live bar on a terminal, and plain lines anywhere."""
+
+from typing import Any, Self
+
+from trainer.core import console
+from trainer.writers.jsonl import Row
+
+_NOT_SHOWN = ("step", "split", "examples_per_sec", "input_wait_share")
+
+
+class Display:
+    """Prints each metrics row, and on a terminal keeps a bar below them."""
+
+    def __init__(self, step: int, num_steps: int) -> None:
+        self._num_steps = num_steps
+        self._bar: Any = None
+        if console.is_terminal():
+            from rich import progress
+            from rich.console import Console
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TimeRemainingColumn(),
+                progress.TextColumn("{task.fields[note]}", markup=False),
+                console=Console(stderr=True, soft_wrap=True),
+                transient=True,
+                redirect_stdout=False,
+                refresh_per_second=2,
+            )
+            self._task = self._bar.add_task("train", total=num_steps, completed=step, note="")
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+            self._bar.console.show_cursor(True)  # A kill would leave it hidden.
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def advance(self, step: int, note: str) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=step, note=note)
+
+    def show(self, row: Row) -> None:
+        width = len(str(self._num_steps))
+        values = [
+            f"{name} {format_value(value)}"
+            for name, value in row.items()
+            if name not in _NOT_SHOWN and "/" not in name and (value or name != "skipped_steps")
+        ]
+        console.say(f"step {row['step']:>{width}}  {row['split']:<5}  " + "  ".join(values))
+
+
+def format_value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "nan" if value is None else str(value)
