@@ -116,8 +116,8 @@ def read_blocks(path: Path, encoding: str | None, param: str) -> Iterator[str]:
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
                 raise DataError(
-                    f"{path}, line {line}: a zero byte, so this is not text. "
-                    f"If it is UTF-16, add {param}=utf-16-le."
+                    f"{path}, line {line}: a zero byte, which text does not have. Remove it, or "
+                    f"if the file is UTF-16, add {param}=utf-16-le."
                 )
             yield text.removeprefix("\ufeff") if is_first else text
             line, is_first = line + text.count("\n"), False

@@ -53,7 +53,7 @@ class Sheet:
         for line, row in self._rows(self._lines(), self._delimiter, self._header_line):
             if len(row) < width or any(row[width:]):
                 raise DataError(
-                    f"{path}, line {line}: {len(row)} cells, where the header has {width}. "
+                    f"{path}, line {line}: the header has {width} cells, and this {len(row)}. "
                     f"Fill in what is missing, or put quotes round a cell with {self._delimiter!r}."
                 )
             self.lines.append(line)
@@ -193,7 +193,8 @@ class Sheet:
                     f"{self.path}, line {above}: a full row above the header on line {line}. To "
                     f"skip what is above, add {self._dialect.param_path('header_line')}={line}."
                 )
-        return delimiter, line, header
+        # In a file of one column, a comma belongs to a number.
+        return delimiter if len(header) > 1 else "\t", line, header
 
 
 def _clean(cell: str) -> str:

@@ -6,8 +6,6 @@ integer arithmetic of their own, and none of NumPy's generators.
 
 import numpy as np
 
-_ROUNDS = 8
-
 
 def keys_for(*words: int | np.ndarray) -> np.ndarray:
     """Hashes integers, and arrays of them, into uint64 keys with SplitMix64's output function."""
@@ -46,7 +44,8 @@ def indices_at(seed: int, positions: np.ndarray, size: int) -> np.ndarray:
 def _feistel(values: np.ndarray, keys: np.ndarray, bits: int) -> np.ndarray:
     high_bits, low_bits = bits // 2, bits - bits // 2
     high, low = values >> np.uint64(low_bits), values & np.uint64(2**low_bits - 1)
-    for turn in range(_ROUNDS):
+    # Narrow halves mix slowly, and would favour some orders.
+    for turn in range(8 if bits >= 8 else 16):
         noise = keys_for(keys + (low << np.uint64(8)) + np.uint64(turn))
         high, low = low, (high ^ noise) & np.uint64(2**high_bits - 1)
         high_bits, low_bits = low_bits, high_bits

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -100,8 +101,7 @@ class Table(BaseLabelled):
         return super().decode_outputs(outputs)
 
     def describe(self, batch: Batch) -> str:
-        note = "Numbers are standardized, with their own values in brackets."
-        lines = [note]
+        lines = ["Numbers are standardized, with their own values in brackets."]
         for row, (inputs, label) in enumerate(zip(batch["inputs"], batch["labels"], strict=True)):
             cells, start = [], 0
             for column in self._fitted.features:
@@ -226,5 +226,6 @@ def _encode(
 def _describe(column: _Column, value: Any) -> str:
     if column.categories:
         return base.printable(f"{column.name}={column.categories[int(value)]}")
-    own = float(value) * column.scale + column.mean
-    return base.printable(f"{column.name}={value:.4g} [{own:.6g}]")
+    # float32 keeps about six digits of the standardized value, and the rest would be noise.
+    own = round(float(value) * column.scale + column.mean, 5 - round(math.log10(column.scale)))
+    return base.printable(f"{column.name}={value:.4g} [{own:.12g}]")

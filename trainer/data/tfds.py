@@ -118,7 +118,7 @@ class Tfds(BaseImages):
     def _keys(self, info: Any) -> dict[str, str]:
         """Returns the feature behind each key of a batch."""
         supervised = info.supervised_keys or (None, None)
-        keys = {
+        keys: dict[str, Any] = {
             "inputs": self.inputs_key or supervised[0],
             "labels": self.labels_key or supervised[1],
         }

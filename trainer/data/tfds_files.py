@@ -4,7 +4,7 @@ import array
 import contextlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +31,19 @@ def read_shard(path: Path) -> Iterator[dict[str, Any]]:
         features = tfds.builder_from_directory(path.parent).info.features
     shard = _open(path)
     for index in range(len(shard)):
-        yield _decode(features, shard, index, path, None)
+        with _reporting(f"{path}, record {index}"):
+            example = features.deserialize_example_np(shard[index])
+        yield example
 
 
 class Shards:
     """The examples that TFDS's file instructions stand for, with only the features in `keys`."""
 
     def __init__(self, instructions: Sequence[Any], features: Any, keys: Sequence[str]) -> None:
-        import tensorflow_datasets as tfds
-
         self.paths = [Path(part.filename) for part in instructions]
-        self.ranges = [(part.skip, part.num_examples) for part in instructions]
+        self.ranges = [(part.skip, part.take) for part in instructions]
         self._starts = np.cumsum([0, *(count for _, count in self.ranges)])
-        self._features = features
-        self._decoders = {key: tfds.decode.SkipDecoding() for key in features if key not in keys}
+        self._decode = _decoder(features, keys)
         self._shards = list(map(_open, self.paths))
         for path, shard, (skip, count) in zip(self.paths, self._shards, self.ranges, strict=True):
             if len(shard) < skip + count:
@@ -56,7 +55,8 @@ class Shards:
     def __getitem__(self, index: int) -> dict[str, Any]:
         part = int(self._starts.searchsorted(index, side="right")) - 1
         index += self.ranges[part][0] - int(self._starts[part])
-        return _decode(self._features, self._shards[part], index, self.paths[part], self._decoders)
+        with _reporting(f"{self.paths[part]}, record {index}"):
+            return self._decode(self._shards[part][index])
 
 
 class _TfRecords:
@@ -116,9 +116,17 @@ def _is_not_advice(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith("OpenCV is not installed")
 
 
-def _decode(features: Any, shard: Any, index: int, path: Path, decoders: Any) -> dict[str, Any]:
-    with _reporting(f"{path}, record {index}"):
-        return features.deserialize_example_np(shard[index], decoders=decoders or None)
+def _decoder(features: Any, keys: Sequence[str]) -> Callable[[bytes], dict[str, Any]]:
+    """Returns a function that decodes these features of a record, and spends no time on others."""
+    from tensorflow_datasets.core.example_parser import ExampleParserNp
+
+    parser = ExampleParserNp(features.get_serialized_info())
+
+    def decode(record: bytes) -> dict[str, Any]:
+        parsed = parser.parse_example(record)
+        return {key: features[key].decode_example_np(parsed[key]) for key in keys}
+
+    return decode
 
 
 @contextlib.contextmanager

@@ -1,0 +1,106 @@
+"""Measures the time and memory that preparing data takes, at one size and at ten times that.
+
+    python benchmarks/data_scaling.py [--megabytes 1000] [--tokenizer NAME] [--train]
+
+Each row is a new process with an empty cache, except where it says `cached`. The text is the
+standard library's source, repeated. Tables are a twentieth of the size, as they are held in memory.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def lines_of(suffix):
+    """Returns a few megabytes of lines, for a file of this kind to repeat."""
+    if suffix == ".csv":
+        draw = random.Random(0).random
+        return [",".join(f"{draw():.5f}" for _ in range(10)) + "\n" for _ in range(10_000)]
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = "".join(file.read_text("utf-8") for file in files)
+    parts = [text[start : start + 2000] for start in range(0, len(text), 2000)]
+    return parts if suffix == ".txt" else [json.dumps({"text": part}) + "\n" for part in parts]
+
+
+def write(path, size):
+    with path.open("wb") as file:
+        size -= file.write(b"a,b,c,d,e,f,g,h,i,y\n" if path.suffix == ".csv" else b"")
+        for line in itertools.cycle([line.encode() for line in lines_of(path.suffix)]):
+            if (size := size - file.write(line)) <= 0:
+                return
+
+
+def open_data(kind, fields):
+    """Does what a launch does, up to the batches of 100 steps, and prints the seconds taken."""
+    import numpy as np
+
+    from trainer import data
+
+    wall, cpu = time.perf_counter(), time.process_time()
+    source = getattr(data, kind)(**fields)
+    source.fingerprint()
+    source.eval_splits()
+    source.train_batch(0, np.arange(1200))
+    print(f"{time.perf_counter() - wall:6.1f} s {time.process_time() - cpu:6.1f} CPU s", end="")
+
+
+def measure(label, arguments, folder):
+    environment = os.environ | {"TRAINER_CACHE": str(folder / "cache"), "PYTHONPATH": str(ROOT)}
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen([sys.executable, *arguments], env=environment, stdout=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"{label} failed.")
+        output.seek(0)
+        timing = output.read() if arguments[0] == __file__ else ""
+    print(f"{label:40} {timing:22} {peak_megabytes(usage):6.0f} MB at the peak", flush=True)
+
+
+def peak_megabytes(usage: resource.struct_rusage):
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--megabytes", type=float, default=1000, help="the larger size")
+    parser.add_argument("--tokenizer", help="also measure plain text with this tokenizer")
+    parser.add_argument("--train", action="store_true", help="only train tiny_lm for 100 steps")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        return open_data(*json.loads(args.child))
+    cases = [("text.txt", "Text", {}), ("text.jsonl", "Text", {})]
+    cases += [("tokens.txt", "Text", {"tokenizer": args.tokenizer})] * bool(args.tokenizer)
+    cases += [("table.csv", "Table", {"target": "y"})]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for (file, kind, fields), share in itertools.product(
+            cases[:1] if args.train else cases, (0.1, 1)
+        ):
+            path, size = folder / file, args.megabytes * share / (20 if kind == "Table" else 1)
+            write(path, int(size * 1e6))
+            command = [__file__, "--child", json.dumps([kind, fields | {"path": str(path)}])]
+            if args.train:
+                command = ["-m", "trainer", "train", "tiny_lm", f"data.path={path}"]
+                command += ["--stop_at", "100", "--workdir", str(folder / f"run-{share}")]
+            measure(f"{file}, {size:g} MB", command, folder)
+            if kind == "Text" and share == 1 and not args.train:
+                measure(f"{file}, {size:g} MB, cached", command, folder)
+            path.unlink()
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()
