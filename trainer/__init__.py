@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "BaseCallback": "runs.callbacks",
     "ConfigError": "core.errors",
     "Experiment": "runs.experiment",
     "Params": "config",
@@ -29,6 +30,7 @@ _MODULES = (
     "writers",
 )
 __all__ = [
+    "BaseCallback",
     "ConfigError",
     "Experiment",
     "Params",

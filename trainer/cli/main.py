@@ -15,7 +15,7 @@ from trainer.cli import jobs
 from trainer.core.errors import ConfigError, RunError, suggest
 from trainer.runs.signals import SIGNALS, exit_at_once
 
-COMMANDS = ("train", "show", "list", "eval", "export", "checkpoints")
+COMMANDS = ("train", "show", "list", "plan", "eval", "export", "checkpoints")
 
 
 def main() -> NoReturn:

@@ -25,6 +25,9 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool(
         "debug", False, "Stop at the first value that is not finite, and name it.", values
     )
+    flags.DEFINE_string(
+        "profile", None, "A:B traces those steps into profile/ in the workdir.", values
+    )
     jobs.define_flags(values)
 
 
@@ -41,4 +44,11 @@ def run(words: list[str], values: flags.FlagValues) -> None:
         workdir = loading.named_workdir(config) or processes.together(
             lambda: loading.default_workdir(name, params)
         )
-    training.train(params, workdir, stop_at=values.stop_at, reset=values.reset, debug=values.debug)
+    training.train(
+        params,
+        workdir,
+        stop_at=values.stop_at,
+        reset=values.reset,
+        debug=values.debug,
+        profile=values.profile,
+    )

@@ -50,9 +50,9 @@ class HasParams:
                 raise self.invalid(name, f"would be ignored without {needs}.")
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True)
+@dataclass_transform(kw_only_default=True)
 class Configurable(HasParams):
-    """Makes each subclass a frozen dataclass whose annotated attributes are its params.
+    """Makes each subclass a dataclass whose annotated attributes are its frozen params.
 
     Document them under `Attributes:` in the docstring. Keep derived values in
     `functools.cached_property`.
@@ -60,7 +60,12 @@ class Configurable(HasParams):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False)
+        dataclasses.dataclass(cls, kw_only=True, eq=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and name in fields_of(type(self)):
+            raise AttributeError(f"{self.param_path(name)} is frozen. Build another instance.")
+        vars(self)[name] = value
 
     def __post_init__(self) -> None:
         # An instance that was constructed directly gets the same checked, frozen values.

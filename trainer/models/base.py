@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from trainer.checkpoints.sources import Recipe, Source
 from trainer.config import Params
 from trainer.core.errors import ConfigError
 from trainer.data import ExampleSpec
@@ -20,6 +21,14 @@ class Metric(NamedTuple):
 
     value: Any
     weight: Any = 1.0
+
+
+class Pretrained(NamedTuple):
+    """Where a model's first values are stored, and a recipe for each variable that has one."""
+
+    place: str
+    source: Source
+    recipes: Mapping[str, Recipe]
 
 
 class BaseModel(BaseLayer):
@@ -38,6 +47,11 @@ class BaseModel(BaseLayer):
     def fit_to_data(self, example: ExampleSpec) -> Params[Any]:
         """Returns the model's Params with what the data decides filled in, or refuses the data."""
         return self.params
+
+    @nn.nowrap
+    def _pretrained(self) -> Pretrained | None:
+        """Returns the stored arrays that a new run starts from, for a model that names some."""
+        return None
 
     @nn.nowrap
     def tokens_per_example(self, example: ExampleSpec) -> int | None:

@@ -1,7 +1,8 @@
 """`Experiment`, the root of every config."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from trainer import config
@@ -12,8 +13,11 @@ from trainer.data import BaseData
 from trainer.learners import Learner, LossScale
 from trainer.models import BaseModel
 from trainer.partitioning import Mesh
+from trainer.runs.callbacks import BaseCallback
+from trainer.runs.early_stopping import EarlyStopping
 from trainer.runs.recovery import Recovery
 from trainer.runs.warm_start import InitFrom
+from trainer.writers import BaseWriter, TensorBoard
 
 
 class Experiment(Configurable):
@@ -27,6 +31,7 @@ class Experiment(Configurable):
         microbatches: The number of parts in which a step's batch is processed, to save memory.
         precision: What variables and inputs are cast to for the computation. Trained variables
             stay float32. `float16` turns loss scaling on.
+        frozen_precision: The type in which frozen variables are stored, to save memory.
         log_every: Logs at each multiple of this step, and at the last; null only at the last.
         eval_every: Evaluates at each multiple of this step, and at the last; null never.
         eval_examples: Evaluates on only this many first examples of each eval set.
@@ -41,6 +46,9 @@ class Experiment(Configurable):
         checkpoint: When to save, and what to keep.
         init_from: A warm start from another run, or from a safetensors file.
         recovery: What to do when training diverges.
+        early_stopping: Ends the run when an eval metric stops improving.
+        writers: Where metrics go, besides `metrics.jsonl`.
+        callbacks: Code to run every so many steps.
     """
 
     seed: Annotated[int, Range(at_least=0, below=2**31)] = 0
@@ -49,6 +57,7 @@ class Experiment(Configurable):
     batch_size: PositiveInt = 32
     microbatches: PositiveInt = 1
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    frozen_precision: Literal["float32", "bfloat16", "float16"] = "float32"
     log_every: PositiveInt | None = 100
     eval_every: PositiveInt | None = 1000
     eval_examples: PositiveInt | None = None
@@ -62,6 +71,11 @@ class Experiment(Configurable):
     checkpoint: Params[Checkpointing] = template(Checkpointing)
     init_from: Params[InitFrom] | None = None
     recovery: Params[Recovery] = template(Recovery)
+    early_stopping: Params[EarlyStopping] | None = None
+    writers: Sequence[Params[BaseWriter]] = dataclasses.field(
+        default_factory=lambda: [TensorBoard.Params()]
+    )
+    callbacks: Sequence[Params[BaseCallback]] = ()
 
     def validate(self) -> None:
         if self.num_steps is None:
@@ -72,13 +86,16 @@ class Experiment(Configurable):
             raise self.invalid("eval_ema", "needs an average. Add learner.ema.decay=0.999.")
         if self.checkpoint.keep_best and self.eval_every is None:
             raise self.invalid("eval_every", "leaves checkpoint.keep_best nothing to rank by.")
+        if self.early_stopping is not None and self.eval_every is None:
+            raise self.invalid("eval_every", "leaves early_stopping nothing to watch.")
         if self.recovery.rollback and self.checkpoint.every is None:
             raise self.recovery.Instantiate().invalid(
                 "rollback", "needs steps to return to. Add checkpoint.every=1000, or similar."
             )
         for value in self.params.__arguments__.values():
-            if isinstance(value, Params):
-                value.Instantiate()
+            for part in value if isinstance(value, tuple) else [value]:
+                if isinstance(part, Params):
+                    part.Instantiate()
 
 
 def build_experiment(params: Params[Experiment]) -> Experiment:

@@ -29,6 +29,14 @@ def first_start(program: Program, identity: dict[str, Any]) -> Start:
     start = Start({}, Progress())
     if experiment.init_from is not None:
         start = _warm_start(program, experiment.init_from.Instantiate(), identity)
+    missing = [path for path in program.specs if VARIABLES + path not in start.arrays]
+    if missing and (pretrained := processes.together(program.model.model._pretrained)):
+        recipes = {VARIABLES + p: pretrained.recipes[p] for p in missing if p in pretrained.recipes}
+        start.arrays |= load_recipes(program, pretrained.source, recipes)
+        fresh = len(missing) - len(recipes)
+        start.notes.append(
+            f"From {pretrained.place}: {len(recipes)} variables loaded, {fresh} fresh."
+        )
     is_end = start.progress.step == experiment.num_steps
     start.progress.eval_pending = is_end and experiment.eval_every is not None
     return start

@@ -1,5 +1,6 @@
 """Everything that a launch writes into its workdir. Only the primary process touches the logs."""
 
+import contextlib
 import importlib.metadata
 import platform
 import shlex
@@ -15,12 +16,12 @@ from trainer.core.console import say
 from trainer.core.errors import RunError
 from trainer.core.files import write_atomically
 from trainer.core.train_state import TrainState
-from trainer.runs.metrics import Objective
+from trainer.runs.job import Job
 from trainer.runs.program import Program
 from trainer.runs.progress import Progress
 from trainer.runs.resuming import Start
 from trainer.runs.workdir import Workdir, now
-from trainer.writers import jsonl
+from trainer.writers import BaseWriter, jsonl
 from trainer.writers.jsonl import Row
 
 _PACKAGES = ("mesh-trainer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -33,19 +34,13 @@ class Journal:
         saved_step: The newest step that is saved, or being saved.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        workdir: Workdir,
-        identity: dict[str, Any],
-        resets: Sequence[str],
-        objective: Objective | None,
-    ) -> None:
+    def __init__(self, job: Job, workdir: Workdir, resets: Sequence[str]) -> None:
         self.workdir = workdir
         self.saved_step: int | None = None
-        self._program, self._objective = program, objective
-        self._identity = {**identity, "resets": list(resets)}
-        self._policy = program.experiment.checkpoint.Instantiate()
+        self._program, self._objective = job.program, job.best
+        self._identity = {**job.identity, "resets": list(resets)}
+        self._policy = job.program.experiment.checkpoint.Instantiate()
+        self._writers: list[BaseWriter] = []
         self._launches: list[dict[str, Any]] = []
         self._saved_without_eval = False
 
@@ -58,12 +53,19 @@ class Journal:
             )
         self._write(lambda: self._open(start, is_launch))
 
+    def close(self) -> None:
+        while self._writers:
+            with contextlib.suppress(OSError):  # The write that failed has said so.
+                self._writers.pop().close()
+
     def add_rows(self, progress: Progress, rows: Sequence[Row]) -> None:
         progress.rows += rows
 
         def append() -> None:
             for row in rows:
                 jsonl.append(self.workdir.metrics_file, row)
+                for writer in self._writers:
+                    writer.write(row)
 
         self._write(append)
 
@@ -173,6 +175,11 @@ class Journal:
     def _replace_rows(self, rows: Sequence[Row]) -> str:
         text = "".join(map(jsonl.encode, rows))
         write_atomically(self.workdir.metrics_file, text)
+        self.close()
+        for params in self._program.experiment.writers:
+            writer = params.Instantiate()
+            writer.open(self.workdir.path, self._identity["settings"], rows)
+            self._writers.append(writer)
         return text
 
     def _write(self, action: Callable[[], None]) -> None:

@@ -4,16 +4,19 @@ import math
 import time
 from typing import NoReturn
 
+import jax
+
 from trainer.core import processes
 from trainer.core.console import say
 from trainer.core.errors import DataError, RunError
 from trainer.core.train_state import TrainState
 from trainer.runs import metrics, resuming
+from trainer.runs.callbacks import BaseCallback, Snapshot
 from trainer.runs.debugging import find_non_finite
-from trainer.runs.dispatch import Block, Feed, Repeated
-from trainer.runs.evaluation import Evaluator
+from trainer.runs.dispatch import Block, Feed
+from trainer.runs.job import Job
 from trainer.runs.journal import Journal
-from trainer.runs.program import Program
+from trainer.runs.profiling import Profiler
 from trainer.runs.progress import Progress
 from trainer.runs.signals import StopRequest
 from trainer.runs.speed import Speedometer
@@ -30,10 +33,9 @@ class Loop:
 
     def __init__(
         self,
-        program: Program,
-        step: Repeated,
-        evaluator: Evaluator | None,
+        job: Job,
         journal: Journal,
+        profiler: Profiler,
         state: TrainState,
         progress: Progress,
         *,
@@ -41,7 +43,8 @@ class Loop:
         debug: bool,
     ) -> None:
         self.state, self.progress = state, progress
-        self._program, self._step, self._evaluator = program, step, evaluator
+        program, step = job.program, job.step
+        self._job, self._program, self._step, self._profiler = job, program, step, profiler
         self._journal, self._last_step, self._debug = journal, last_step, debug
         self._experiment = experiment = program.experiment
         self._recovery = experiment.recovery.Instantiate()
@@ -57,6 +60,7 @@ class Loop:
         with self._stop, self._display:
             self._read_ahead(self.progress.step, self.progress.position)
             while True:
+                self._profiler.at(self.progress.step)
                 if self.progress.eval_pending:
                     self._evaluate()
                 store.check()
@@ -100,6 +104,9 @@ class Loop:
             self._log([{**row, "skipped_steps": progress.skipped_steps, **self._speed.read()}])
         every = self._experiment.eval_every
         progress.eval_pending = every is not None and (at_end or _divides(every, progress.step))
+        for callback in self._job.callbacks:
+            if at_end or _divides(callback.every, progress.step):
+                self._call(callback)
         return None
 
     def _account(self, reports: list[Report], block: Block) -> str | None:
@@ -145,26 +152,47 @@ class Loop:
         """Requests the steps from `step` up to the next one at which the host has work to do."""
         experiment, saves = self._experiment, self._experiment.checkpoint
         periods = [experiment.log_every, experiment.eval_every, saves.every, saves.keep_every]
-        stops = [self._last_step - step, *(n - step % n for n in periods if n)]
+        periods += [callback.every for callback in self._job.callbacks]
+        stops = [n - step % n for n in periods if n]
+        stops += [stop - step for stop in (self._last_step, *self._profiler.stops) if stop > step]
         if step < self._last_step:
             self._feed.request(position, 1 if self._debug else min(stops))
 
     def _evaluate(self) -> None:
         progress = self.progress
         rows: list[Row] | None = []
-        if self._evaluator is not None:
+        if (evaluator := self._job.evaluator) is not None:
             self._display.advance(progress.step, "evaluating")
             variables = self.state.mdl_vars
             if self._experiment.eval_ema:
                 variables = self._program.learner.averaged_variables(self.state)
             try:
                 with self._speed.paused():
-                    rows = self._evaluator.run(variables, progress.step, lambda: bool(self._stop))
-            except DataError as error:
+                    rows = evaluator.run(variables, progress.step, lambda: bool(self._stop))
+            except Exception as error:
                 self._fail_after_saving(error)
         if rows is not None:
             progress.eval_pending = False
             self._log(rows)
+            if rows and self._job.stops_early(progress.rows):
+                progress.stopped_early = True
+                self._journal.add_events([{"event": "early_stop", "step": progress.step}])
+                say("The evaluations have stopped improving, so early_stopping ends the run.")
+
+    def _call(self, callback: BaseCallback) -> None:
+        step, name = self.progress.step, type(callback).__name__
+        snapshot = Snapshot(step, self.state, self._journal.workdir.path)
+        try:
+            with self._speed.paused():
+                values = processes.together(lambda: callback(snapshot)) or {}
+        except Exception as error:
+            self._fail_after_saving(error)
+        texts = {key: value for key, value in values.items() if isinstance(value, str)}
+        numbers = {key: float(value) for key, value in values.items() if key not in texts}
+        self._log([{**numbers, "step": step, "split": name}] if numbers else [])
+        self._journal.add_events([{"event": name, "step": step, "text": texts}] if texts else [])
+        for key, text in texts.items():
+            say(f"step {step}  {name}  {key!r}: {text!r}")
 
     def _log(self, rows: list[Row]) -> None:
         self._journal.add_rows(self.progress, rows)
@@ -191,6 +219,8 @@ class Loop:
         self._last_save = time.monotonic()
 
     def _fail_after_saving(self, error: Exception) -> NoReturn:
+        if isinstance(error, jax.errors.JaxRuntimeError):
+            raise error  # The devices, or the other processes, may be past saving anything.
         self._save()
         self._journal.workdir.store.wait()
         if isinstance(error, DataError):
@@ -228,7 +258,7 @@ class Loop:
 
     def _advice(self) -> str:
         if not self._recovery.rollback:
-            return "Lower the learning rate, find the cause with --debug, or add recovery.rollback=true."
+            return "Lower the rate, find the cause with --debug, or add recovery.rollback=true."
         if self.progress.anchor is None:
             return "No multiple of checkpoint.every has been saved to return to."
         limit = self._recovery.max_rollbacks

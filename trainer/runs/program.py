@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from trainer.config import Params
 from trainer.core.errors import ConfigError
 from trainer.core.train_state import TrainState
+from trainer.core.weight_params import NON_TRAINABLE
 from trainer.models.functions import ModelFunctions
 from trainer.partitioning import BATCH_AXES
 from trainer.partitioning.mesh import abstract_mesh, device_mesh
@@ -65,6 +67,7 @@ class Program:
         self.specs, self.notices = place_variables(self.model.specs, mesh, self.sizes)
         self.learner = experiment.learner.Instantiate()
         self.assignments = self.learner.assignments(self.specs)
+        self._narrow_frozen_variables()
         with self.in_mesh():
             self.state_specs = self.learner.state_specs(self.specs)
         self.shardings = shardings_of(self.state_specs, self.mesh)
@@ -124,6 +127,16 @@ class Program:
             # JAX warns of donated arrays that it cannot reuse, such as repeated counters.
             make_sharded = jax.jit(make, out_shardings=self.shardings, donate_argnums=0)
             return jax.block_until_ready(make_sharded(dict(loaded), self.root_key()))
+
+    def _narrow_frozen_variables(self) -> None:
+        frozen = [
+            spec
+            for path, spec in self.specs.items()
+            if self.assignments[path].frozen and NON_TRAINABLE not in spec.collections
+        ]
+        self.experiment.refuse_unless(bool(frozen), "frozen variables", "frozen_precision")
+        for spec in frozen:
+            spec.dtype = jnp.dtype(self.experiment.frozen_precision)
 
     def _checked_microbatch_size(self) -> int:
         batch, microbatches = self.experiment.batch_size, self.experiment.microbatches

@@ -14,16 +14,14 @@ from trainer.core import processes
 from trainer.core.console import say
 from trainer.core.errors import ConfigError, suggest
 from trainer.core.train_state import TrainState
-from trainer.runs import changes, devices, resuming, summary
-from trainer.runs.dispatch import Repeated, check_compiler_options
-from trainer.runs.evaluation import Evaluator
+from trainer.runs import changes, devices, resuming
 from trainer.runs.experiment import Experiment
 from trainer.runs.first_state import first_start
+from trainer.runs.job import Job
 from trainer.runs.journal import Journal
 from trainer.runs.loading import default_workdir
 from trainer.runs.loop import Loop
-from trainer.runs.metrics import Objective
-from trainer.runs.program import Program
+from trainer.runs.profiling import Profiler, parse_span
 from trainer.runs.resuming import Start
 from trainer.runs.signals import raise_stopped
 from trainer.runs.workdir import Workdir
@@ -54,6 +52,7 @@ def train(
     stop_at: int | None = None,
     reset: Sequence[str] = (),
     debug: bool = False,
+    profile: str | None = None,
 ) -> Result:
     """Trains an experiment, or resumes it if the workdir has a checkpoint.
 
@@ -63,6 +62,7 @@ def train(
         stop_at: Saves and returns at this step, and changes nothing else about the run.
         reset: Which of `optimizer` and `data` to restart on this resume.
         debug: Whether to stop at the first step that is not finite, and name the cause.
+        profile: `A:B` traces the steps from A to B into `profile/` in the workdir.
 
     Raises:
         ConfigError: For a mistake in the config or the data, before the workdir changes.
@@ -80,12 +80,14 @@ def train(
                 "--stop_at": stop_at,
                 "--reset": resets,
                 "--debug": debug,
+                "--profile": profile,
                 **dumping.to_plain(params),
             }
         )
         processes.on_primary(folder.check_usable)
-        job = processes.together(lambda: _Job(params))
+        job = processes.together(lambda: Job(params))
         _check_same_job({"the data's content": job.identity["data_fingerprint"]})
+        span = parse_span(profile, job.program.experiment.num_steps or 0)
         # A warm start is checked and loaded before a new workdir is created.
         start = None if resuming.has_checkpoint(folder) else first_start(job.program, job.identity)
         processes.on_primary(lambda: held.enter_context(folder.locked()))
@@ -93,30 +95,18 @@ def train(
             start = resuming.resume(job.program, folder, job.identity, resets)
         assert start is not None
         held.callback(folder.store.settle)
-        return _run(job, folder, start, resets, stop_at, debug)
-
-
-class _Job:
-    """The parts of a run that can be checked without a workdir and without compiling."""
-
-    def __init__(self, params: Params[Experiment]) -> None:
-        self.program = program = Program(params)
-        experiment = program.experiment
-        check_compiler_options(program)
-        self.identity = changes.identity(program)
-        self.summary = summary.describe(program)
-        self.step = Repeated(program, train=True)
-        self.evaluator = None if experiment.eval_every is None else Evaluator(program)
-        self.objective = None
-        if self.evaluator and experiment.checkpoint.keep_best:
-            policy, known = experiment.checkpoint.Instantiate(), self.evaluator.metric_names()
-            self.objective = Objective.checked(policy, "best_metric", "best_mode", known)
+        journal = held.enter_context(contextlib.closing(Journal(job, folder, resets)))
+        profiler = Profiler(span, folder.path / "profile", start.progress.step)
+        held.callback(profiler.close)
+        return _run(job, journal, start, stop_at, debug, profiler)
 
 
 def _run(
-    job: _Job, workdir: Workdir, start: Start, resets: list[str], stop_at: int | None, debug: bool
+    job: Job, journal: Journal, start: Start, stop_at: int | None, debug: bool, profiler: Profiler
 ) -> Result:
-    program, progress = job.program, start.progress
+    program, progress, workdir = job.program, start.progress, journal.workdir
+    # More patience, or none, lets a run that stopped early go on.
+    progress.stopped_early = progress.stopped_early and job.stops_early(progress.rows)
     num_steps = program.experiment.num_steps or 0
     last_step = num_steps if stop_at is None else min(stop_at, num_steps)
     has_steps = progress.step < last_step and not progress.stopped_early
@@ -124,7 +114,6 @@ def _run(
     if has_work:
         for line in [f"workdir  {workdir.path}", *job.summary, *_describe_start(start)]:
             say(line)
-    journal = Journal(program, workdir, job.identity, resets, job.objective)
     journal.open(start, is_launch=has_work)
     compiling = job.step.compiled if has_steps else None
     state = program.make_state(start.arrays)
@@ -132,16 +121,7 @@ def _run(
         compiling.result()
     signal = 0
     if has_work:
-        loop = Loop(
-            program,
-            job.step,
-            job.evaluator,
-            journal,
-            state,
-            progress,
-            last_step=last_step,
-            debug=debug,
-        )
+        loop = Loop(job, journal, profiler, state, progress, last_step=last_step, debug=debug)
         del state
         signal = loop.run()
         state, progress = loop.state, loop.progress

@@ -1,0 +1,54 @@
+"""Everything about a run that can be built and checked without a workdir, and without compiling."""
+
+from collections.abc import Sequence
+
+from trainer.config import Params
+from trainer.runs import changes, summary
+from trainer.runs.dispatch import Repeated, check_compiler_options
+from trainer.runs.evaluation import Evaluator
+from trainer.runs.experiment import Experiment
+from trainer.runs.metrics import Objective
+from trainer.runs.program import Program
+from trainer.writers.jsonl import Row
+
+
+class Job:
+    """Building one finds every mistake that can be found before training.
+
+    Attributes:
+        program: The experiment, made concrete.
+        identity: What checkpoints record of the config and the data.
+        summary: The run's opening lines.
+        step: The training step.
+        evaluator: The evaluation, unless it is off.
+        callbacks: The callbacks.
+        best: What `checkpoint.keep_best` ranks by, if it is on.
+    """
+
+    def __init__(self, params: Params[Experiment]) -> None:
+        self.program = program = Program(params)
+        experiment = program.experiment
+        check_compiler_options(program)
+        self.identity = changes.identity(program)
+        self.summary = summary.describe(program)
+        self.step = Repeated(program, train=True)
+        self.evaluator = None if experiment.eval_every is None else Evaluator(program)
+        self.callbacks = [callback.Instantiate() for callback in experiment.callbacks]
+        for callback in self.callbacks:
+            callback._prepare(program)
+        self.best = None
+        if self.evaluator and experiment.checkpoint.keep_best:
+            policy, known = experiment.checkpoint.Instantiate(), self.evaluator.metric_names()
+            self.best = Objective.checked(policy, "best_metric", "best_mode", known)
+        self._stopping = None
+        if self.evaluator and experiment.early_stopping is not None:
+            rule, known = experiment.early_stopping.Instantiate(), self.evaluator.metric_names()
+            self._stopping = rule, Objective.checked(rule, "metric", "mode", known)
+
+    def stops_early(self, rows: Sequence[Row]) -> bool:
+        """Tells whether early stopping ends a run with this history."""
+        if self._stopping is None:
+            return False
+        rule, objective = self._stopping
+        steps = sorted({row["step"] for row in rows if "examples" in row})
+        return rule.is_due(steps, objective.costs(rows))
