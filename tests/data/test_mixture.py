@@ -74,6 +74,8 @@ def test_a_source_gives_its_classes_and_eval_sets():
     assert (own.example_spec().num_classes, own.epoch_size(), len(own.eval_split())) == (3, 8, 2)
     assert own.eval_splits()["far"][np.array([2, 0])]["inputs"].tolist() == [[52], [50]]
     assert source().Set(num_classes=5).Instantiate().example_spec().num_classes == 5
+    with pytest.raises(DataError, match="example 2 has the label 2"):
+        source().Set(num_classes=2).Instantiate().train_batch(0, np.arange(10))
 
 
 @pytest.mark.parametrize("workers", [None, 2])

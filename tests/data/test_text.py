@@ -346,7 +346,7 @@ def test_describe_escapes_what_a_terminal_would_obey():
 def test_the_cache_is_reused_until_it_is_damaged(victim, counts_as_large, monkeypatch, tmp_path):
     monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "cache"))
     if counts_as_large:
-        monkeypatch.setattr(cache, "_HASHED_IN_FULL", 0)
+        monkeypatch.setattr(cache, "_LARGE", 0)
     text_of(PROSE).epoch_size()
     [file] = tmp_path.glob(f"cache/text/*/{victim}")
     good, written = file.read_bytes(), file.stat().st_mtime_ns

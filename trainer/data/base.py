@@ -60,7 +60,7 @@ class BaseData(Configurable):
     def count_classes(self) -> int | None:
         """Returns the number of classes: by default the largest integer label, plus one.
 
-        That takes a pass over the train split, so override it if you know the number.
+        That takes a pass over all splits, so override it if you know the number.
         """
         return self._largest_label_plus_one
 
@@ -115,12 +115,13 @@ class BaseData(Configurable):
 
     @functools.cached_property
     def _largest_label_plus_one(self) -> int | None:
-        largest, size = 0, len(self._train)
-        for start in range(0, size, 256):
-            labels = self._train[np.arange(start, min(start + 256, size))].get("labels")
-            if labels is None or np.asarray(labels).dtype.kind not in "iub":
-                return None
-            largest = max(largest, int(np.max(labels)))
+        largest = 0
+        for split in (self._train, *self.eval_splits().values()):
+            for start in range(0, len(split), 256):
+                labels = split[np.arange(start, min(start + 256, len(split)))].get("labels")
+                if labels is None or np.asarray(labels).dtype.kind not in "iub":
+                    return None
+                largest = max(largest, int(np.max(labels)))
         return largest + 1
 
     def _title(self) -> str:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import mmap
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,12 @@ from trainer.data.splits import digest
 # Raise this when the same source would be prepared differently.
 _FORMAT = 1
 _MANIFEST = "manifest.json"
-_HASHED_IN_FULL = 64 * 2**20
+_LARGE = 64 * 2**20
 
 
 def stamp(paths: Sequence[Path]) -> str:
     """Returns a value that changes with the files: their hash, or for large ones their times."""
-    is_small = sum(path.stat().st_size for path in paths) <= _HASHED_IN_FULL
+    is_small = sum(path.stat().st_size for path in paths) <= _LARGE
     return content_hash(paths) if is_small else times(paths)
 
 
@@ -69,6 +70,12 @@ def locked(kind: str, key: str) -> Iterator[Path]:
         ) from None
 
 
+def announce(size: int, work: str) -> None:
+    """Explains the wait, if `size` bytes are enough to cause one."""
+    if size > _LARGE // 2:
+        print(f"{work} ({size / 1e6:,.0f} MB). Later runs use the cache.", file=sys.stderr)
+
+
 def mapped(path: Path, dtype: Any) -> np.ndarray:
     """Maps a file of raw values into memory, for reading in random order."""
     if not path.stat().st_size:
@@ -77,6 +84,17 @@ def mapped(path: Path, dtype: Any) -> np.ndarray:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     memory.madvise(mmap.MADV_RANDOM)
     return np.frombuffer(memory, dtype)
+
+
+def release(array: np.ndarray) -> None:
+    """Takes the pages of a large `mapped` array off this process's resident memory.
+
+    They stay in the system's page cache. Otherwise random reads would soon make the process look
+    as large as the file, and schedulers kill jobs by that figure.
+    """
+    if array.nbytes > _LARGE:
+        view: Any = array.base
+        view.obj.madvise(mmap.MADV_DONTNEED)
 
 
 def _contents(folder: Path) -> list[Path]:

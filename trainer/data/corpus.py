@@ -14,6 +14,7 @@ from trainer.data.splits import Batch
 from trainer.data.text_codecs import Codec
 
 _FILES = ("tokens", "starts", "loss_starts")
+_ROWS_AT_ONCE = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,7 @@ def prepare(paths: Sequence[Path], reader: Reader, codec: Codec, *, joined: bool
     dtype = np.min_scalar_type(codec.vocab_size - 1)
 
     def build(folder: Path) -> dict[str, Any]:
+        cache.announce(sum(path.stat().st_size for path in paths), "Preparing text")
         pieces: Iterable[Piece] = itertools.chain.from_iterable(map(reader.pieces, paths))
         if joined:
             pieces = (p._replace(starts_document=i == 0) for i, p in enumerate(pieces))
@@ -128,7 +130,13 @@ class Windows:
         return self._count
 
     def __getitem__(self, indices: np.ndarray, /) -> Batch:
-        indices = np.asarray(indices, np.int64)
+        indices, parts = np.asarray(indices, np.int64), []
+        for start in range(0, max(len(indices), 1), _ROWS_AT_ONCE):
+            parts.append(self._read(indices[start : start + _ROWS_AT_ONCE]))
+            cache.release(self._corpus.tokens)
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _read(self, indices: np.ndarray) -> Batch:
         if self._bounds is None:
             first, stop = self._start + indices * self._seq_len, np.full(len(indices), self._stop)
         else:

@@ -49,30 +49,26 @@ class Sheet:
         width = max(index for index, name in enumerate(header) if name) + 1
         self.names = header[:width]
         self.lines: list[int] = []
-        rows = []
-        for line, row in self._rows(self._lines(), self._delimiter, self._header_line):
-            if len(row) < width or any(row[width:]):
-                raise DataError(
-                    f"{path}, line {line}: the header has {width} cells, and this {len(row)}. "
-                    f"Fill in what is missing, or put quotes round a cell with {self._delimiter!r}."
-                )
-            self.lines.append(line)
-            rows.append(row)
-        self.lines, rows = self.lines[1:], rows[1:]
-        if not rows:
+        # NumPy's strings take a quarter of the memory of Python's.
+        rows, blocks = self._body(width), []
+        while block := list(itertools.islice(rows, 4096)):
+            blocks.append(np.array(block, np.dtypes.StringDType()))
+        if not blocks:
             raise DataError(f"{path} has no rows below its header, on line {self._header_line}.")
-        self._columns = [[row[index] for row in rows] for index in range(width)]
-        for cells in self._columns:
-            if len(cells) > 2 and _TOTAL.fullmatch(cells[-1]) and cells.count(cells[-1]) == 1:
+        self._blocks = blocks
+        for index, last in enumerate(blocks[-1][-1]):
+            if (
+                _TOTAL.fullmatch(last)
+                and self._column(index).count(last) == 1 < len(self.lines) - 1
+            ):
                 raise DataError(f"{path}, line {self.lines[-1]}: a row of totals. Remove it.")
 
     def data_columns(self) -> list[str]:
         """Returns the names of all columns, less empty ones and row numbers that have none."""
-        for index, (name, cells) in enumerate(zip(self.names, self._columns, strict=True)):
-            is_index = (
-                index == 0 and all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
-            )
-            if not name and any(cells) and not is_index:
+        for index in (index for index, name in enumerate(self.names) if not name):
+            cells = self._column(index)
+            is_index = all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+            if any(cells) and not (index == 0 and is_index):
                 raise DataError(
                     f"{self.path}, line {self._header_line}: column {index + 1} has no name. Name "
                     f"it, or list the columns to use in {self._dialect.param_path('features')}."
@@ -91,7 +87,7 @@ class Sheet:
 
     def cells(self, name: str) -> list[str]:
         """Returns a column's text, and refuses an empty cell."""
-        cells = self._columns[self.names.index(self.find(name))]
+        cells = self._column(self.names.index(self.find(name)))
         if "" in cells:
             raise self.error(cells.index(""), name, "is empty. Fill it in, or remove the row.")
         return cells
@@ -102,15 +98,10 @@ class Sheet:
 
     def numbers(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Reads columns as float64. Together they decide which sign is the decimal point."""
-        columns = {name: self.cells(name) for name in names}
         points = self._dialect.decimal or ".,"
-        if (
-            len(points) > 1
-            and self._delimiter == ","
-            and "," not in "".join(map("".join, columns.values()))
-        ):
-            points = "."
-        readings = {p: {name: _parse(cells, p) for name, cells in columns.items()} for p in points}
+        if len(points) > 1 and self._delimiter == ",":
+            points = points if any("," in "".join(self.cells(name)) for name in names) else "."
+        readings = {p: {name: _parse(self.cells(name), p) for name in names} for p in points}
         failures = {p: sum(np.isnan(v).sum() for v in readings[p].values()) for p in points}
         point = min(points, key=failures.__getitem__)
         path = self._dialect.param_path
@@ -121,9 +112,9 @@ class Sheet:
                 raise self.error(
                     bad[0],
                     name,
-                    f"is {columns[name][bad[0]][:40]!r}, which is {problem}. Fix the cell. If the "
-                    f"column holds categories, list it in {path('categorical')}; to leave it out, "
-                    f"list the others in {path('features')}.",
+                    f"is {self.cells(name)[bad[0]][:40]!r}, which is {problem}. Fix the cell. "
+                    f"If the column holds categories, list it in {path('categorical')}; to leave "
+                    f"it out, list the others in {path('features')}.",
                 )
         if len(points) > 1 and not any(failures.values()):
             for name, values in readings["."].items():
@@ -131,15 +122,29 @@ class Sheet:
                     raise self.error(
                         differ[0],
                         name,
-                        f"is {columns[name][differ[0]]!r}, which could be {values[differ[0]]:.10g} "
-                        f"or {readings[','][name][differ[0]]:.10g}. Say which sign is the decimal "
-                        f"point: {path('decimal')}=. or {path('decimal')}=,",
+                        f"is {self.cells(name)[differ[0]]!r}, which could be "
+                        f"{values[differ[0]]:.10g} or {readings[','][name][differ[0]]:.10g}. "
+                        f"Name the decimal point: {path('decimal')}=. or {path('decimal')}=,",
                     )
         return readings[point]
 
     def error(self, row: int, name: str, problem: str) -> DataError:
         """Returns an error about one cell, for the caller to raise."""
         return DataError(f"{self.path}, line {self.lines[row]}: column {name!r} {problem}")
+
+    def _column(self, index: int) -> list[str]:
+        return [cell for block in self._blocks for cell in block[:, index].tolist()]
+
+    def _body(self, width: int) -> Iterator[list[str]]:
+        rows = self._rows(self._lines(), self._delimiter, self._header_line)
+        for line, row in itertools.islice(rows, 1, None):
+            if len(row) < width or any(row[width:]):
+                raise DataError(
+                    f"{self.path}, line {line}: the header has {width} cells, and this {len(row)}. "
+                    f"Fill in what is missing, or put quotes round a cell with {self._delimiter!r}."
+                )
+            self.lines.append(line)
+            yield row[:width]
 
     def _lines(self) -> Iterator[str]:
         param = self._dialect.param_path("encoding")

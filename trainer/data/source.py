@@ -5,6 +5,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from trainer.config import Params, PositiveInt
 from trainer.core.errors import ConfigError, DataError
 from trainer.data.base import BaseData, EvalFraction
@@ -19,7 +21,7 @@ class Source(BaseData):
 
     Attributes:
         source: The class or function that makes the source, with its arguments.
-        num_classes: Unset, a pass over the train split finds the largest integer label.
+        num_classes: Unset, a pass over all the examples finds the largest integer label.
         eval_fraction: The share of the examples that is held out, at random, as the set `eval`.
         eval_sources: More eval sets by name.
         workers: How many of Grain's threads read examples. The source must then be thread-safe.
@@ -72,6 +74,11 @@ class Source(BaseData):
                 raise DataError(
                     f"{path}, example {index} is {repr(example)[:60]}, but must be a dict of "
                     "arrays or a pair (inputs, labels)."
+                )
+            if self.num_classes and np.max(example.get("labels", 0)) >= self.num_classes:
+                raise DataError(
+                    f"{path}, example {index} has the label {np.max(example['labels'])}. "
+                    f"Raise {self.param_path('num_classes')} from {self.num_classes}."
                 )
             return example
 

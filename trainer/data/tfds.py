@@ -185,6 +185,7 @@ class Tfds(BaseImages):
 
 def _decoded_once(records: Records, key: str) -> Arrays:
     def build(folder: Path) -> None:
+        cache.announce(len(records) * records.example_bytes, "Decoding a split")
         step = max(_CHUNK_BYTES // records.example_bytes, 1)
         for start in range(0, len(records), step):
             for name, array in records[np.arange(start, min(start + step, len(records)))].items():
