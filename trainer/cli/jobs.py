@@ -1,8 +1,13 @@
 """The flags that say where a job runs, and joining or leaving a job of several processes."""
 
 import contextlib
+import errno
+import faulthandler
 import os
+import socket
+import subprocess
 import sys
+import threading
 from typing import NoReturn
 
 from absl import flags
@@ -56,6 +61,12 @@ def start(values: flags.FlagValues) -> None:
     # JAX's own handler would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
     is_loopback = (address or "").startswith(("127.", "localhost:", "[::1]"))
+    if address and index == 0:
+        _check_port_is_free(address if is_loopback else f":{address.rpartition(':')[2]}")
+    # JAX's own timeout aborts with a stack dump, so this one comes first.
+    deadline = threading.Timer(values.join_timeout, _give_up, [address, index, values.join_timeout])
+    deadline.daemon = True
+    deadline.start()
     try:
         jax.distributed.initialize(
             address,
@@ -63,14 +74,18 @@ def start(values: flags.FlagValues) -> None:
             index,
             # Processes on one machine take one GPU each.
             local_device_ids=[index] if place and not values.cpu_devices else None,
-            cluster_detection_method=values.cluster or "deactivate",
+            cluster_detection_method=_detection_method(values.cluster),
             coordinator_bind_address=address if is_loopback else None,
-            initialization_timeout=values.join_timeout,
+            initialization_timeout=values.join_timeout + _GOODBYE_SECONDS,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
             shutdown_timeout_seconds=_GOODBYE_SECONDS,
         )
     except (RuntimeError, ValueError, KeyError) as error:
         raise RunError(f"Could not join the job: {error}") from None
+    finally:
+        deadline.cancel()
+    if place is None:
+        _explain_abort()
     _keep_stdout_for_results()
     if jax.process_index() > 0:
         console.mute()
@@ -99,7 +114,8 @@ def _check(values: flags.FlagValues) -> None:
         raise ConfigError(
             "To join a job, give all of --coordinator, --num_processes and --process_id."
         )
-    if values.coordinator and not values.coordinator.rpartition(":")[2].isdecimal():
+    host, _, port = (values.coordinator or "").rpartition(":")
+    if values.coordinator is not None and not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ConfigError(f"--coordinator must be HOST:PORT, but got {values.coordinator!r}.")
     if values.num_processes and (values.process_id or 0) >= values.num_processes:
         raise ConfigError(f"--process_id must be below --num_processes={values.num_processes}.")
@@ -110,6 +126,52 @@ def _check(values: flags.FlagValues) -> None:
         )
     if values["join_timeout"].present and not (by_hand or values.cluster or values.processes):
         raise ConfigError("--join_timeout would be ignored in a job of one process.")
+
+
+def _detection_method(cluster: str | None) -> str:
+    if cluster != "tpu":
+        return cluster or "deactivate"
+    # JAX tells TPU pods under Kubernetes from those on Compute Engine.
+    is_gke = {"TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES"} & os.environ.keys()
+    return "gketpu" if is_gke else "gcetpu"
+
+
+def _check_port_is_free(address: str) -> None:
+    """gRPC would share the port with another job's coordinator, and mix up their processes."""
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+    except OSError as error:
+        why = "something else is using it" if error.errno == errno.EADDRINUSE else error.strerror
+        raise ConfigError(
+            f"Process 0 cannot listen on port {port}: {why}. Give --coordinator another port."
+        ) from None
+
+
+def _give_up(address: str | None, index: int | None, seconds: int) -> None:
+    who = "This process" if index is None else f"Process {index}"
+    console.say(
+        f"error: {who} waited {seconds} s{f' at {address}' if address else ''}, and the job is "
+        "still incomplete. Check that every process has started, with the same --coordinator and "
+        "--num_processes and a --process_id of its own, or raise --join_timeout."
+    )
+    os._exit(1)
+
+
+def _explain_abort() -> None:
+    """JAX aborts when it misses a peer. No Python runs after that, so a shell has the last word."""
+    if faulthandler.is_enabled() or os.name != "posix":
+        return
+    message = (
+        "error: JAX has ended this process, as it does when another process of the job has died "
+        "or stopped answering. Launch the job again to resume it."
+    )
+    dump, to_dump = os.pipe()
+    script = 'read -r line; case $line in *Aborted*) echo "$0" >&2; esac'
+    subprocess.Popen(["/bin/sh", "-c", script, message], stdin=dump, stdout=subprocess.DEVNULL)
+    os.close(dump)
+    faulthandler.enable(to_dump, all_threads=False)
 
 
 def _keep_stdout_for_results() -> None:

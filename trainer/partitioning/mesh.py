@@ -1,5 +1,6 @@
 """The mesh's params, and its layout over the physical devices."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import jax
 from jax.experimental import mesh_utils
 
 from trainer.config import Configurable, Range, Regex
-from trainer.core.errors import ConfigError
+from trainer.core.errors import ConfigError, some
 
 # From the axis that communicates least to the one that communicates most.
 AXES = ("replica", "data", "mdl")
@@ -57,7 +58,7 @@ class Mesh(Configurable):
                 f"Give one a size, as in {self.param_path('data')}=1."
             )
 
-    def sizes(self, device_count: int) -> dict[str, int]:
+    def sizes(self, device_count: int, *, planned: bool = False) -> dict[str, int]:
         """Returns the size of each axis on that many devices."""
         given = {axis: getattr(self, axis) for axis in AXES}
         fixed = math.prod(size for size in given.values() if size > 0)
@@ -66,18 +67,23 @@ class Mesh(Configurable):
             return sizes
         shown = " × ".join(f"{self.param_path(axis)}={size}" for axis, size in given.items())
         needs = f"a multiple of {fixed}" if -1 in given.values() else str(fixed)
+        other = "plan for" if planned else "try this mesh on a CPU with"
         raise ConfigError(
             f"{shown} needs {needs} devices, but there {'are' if device_count > 1 else 'is'} "
             f"{device_count}. Make the sizes multiply to {device_count} (-1 takes the rest), or "
-            f"try this mesh on a CPU with --cpu_devices {fixed}."
+            f"{other} --{'devices' if planned else 'cpu_devices'} {fixed}."
         )
 
 
 def device_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> jax.sharding.Mesh:
     """Lays the axes over the hardware: the first across slices or nodes, the last within one."""
+    counts = collections.Counter(device.process_index for device in devices)
+    if len(set(counts.values())) > 1:
+        found = some((f"process {index} has {n}" for index, n in sorted(counts.items())), 8)
+        raise ConfigError(f"Every process needs the same number of devices, but {found}.")
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     by_process = slices == 1 and devices[0].platform != "tpu"
-    islands = len({device.process_index for device in devices}) if by_process else slices
+    islands = len(counts) if by_process else slices
     across = []
     for size in sizes.values():
         across.append(math.gcd(size, islands // math.prod(across)))

@@ -96,3 +96,17 @@ def constrain(x: jax.Array, *splits: DimSplit) -> jax.Array:
     if mesh.empty or mesh.size == 1:
         return x
     return jax.lax.with_sharding_constraint(x, fitted_spec(x.shape, splits, mesh.shape, "An array"))
+
+
+def parts_of(spec: WeightParams, sizes: Mapping[str, int]) -> int:
+    """Returns the number of different shards of an array."""
+    return math.prod(
+        sizes[axis]
+        for size, split in zip(spec.full_shape, spec.full_split, strict=True)
+        for axis in dividing(size, axes_of(split, list(sizes), "An array"), sizes)
+    )
+
+
+def bytes_per_device(specs: Any, sizes: Mapping[str, int]) -> int:
+    """Returns what one device holds of a tree of weight params."""
+    return sum(spec.nbytes // parts_of(spec, sizes) for spec in jax.tree.leaves(specs))
