@@ -17,11 +17,11 @@ FILE_NAME = "manifest.json"
 _FILE_CHECK_BUDGET = 2 << 30
 
 
-def refuse_newer(version: int, place: Path) -> None:
+def refuse_newer(version: int, place: Path, otherwise: str = "") -> None:
     if version > FORMAT_VERSION:
         raise ConfigError(
             f"{place} is in format version {version}, and this release reads up to version "
-            f"{FORMAT_VERSION}. Upgrade mesh-trainer."
+            f"{FORMAT_VERSION}. Upgrade mesh-trainer.{otherwise}"
         )
 
 
@@ -45,25 +45,25 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **vars(self)}
-        write_atomically(folder / FILE_NAME, _signed(content))
+        # A line for each field. Indenting would take seconds for a long run's rows.
+        body = "{\n" + "".join(f'"{key}": {json.dumps(v)},\n' for key, v in content.items())
+        write_atomically(folder / FILE_NAME, body + _last_line(body.encode()).decode())
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / FILE_NAME
         try:
             data = path.read_bytes()
-            content = json.loads(data)
-            content.pop("sha256")
         except OSError as error:
             raise Damaged(f"{path} cannot be read: {error.strerror}") from None
-        except (ValueError, KeyError, AttributeError, TypeError):
-            raise Damaged(f"{path} is cut short or garbled") from None
-        if _signed(content).encode() != data:
+        body = data[: -len(_last_line(b""))]
+        if data != body + _last_line(body):
             raise Damaged(f"{path} does not match its own checksum")
-        refuse_newer(content.pop("format_version"), path)
+        content = json.loads(data)
+        refuse_newer(content["format_version"], path)
         if str(content["step"]) != folder.name:
             raise Damaged(f"{path} belongs to step {content['step']}")
-        return cls(**content)
+        return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
 
     def check_files(self, folder: Path) -> None:
         """Raises `Damaged`, naming the file, if one is missing, cut or changed."""
@@ -89,9 +89,8 @@ def describe_files(folder: Path) -> dict[str, dict[str, int]]:
     return files
 
 
-def _signed(content: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(content, indent=1).encode()).hexdigest()
-    return json.dumps({**content, "sha256": digest}, indent=1) + "\n"
+def _last_line(body: bytes) -> bytes:
+    return f'"sha256": "{hashlib.sha256(body).hexdigest()}"}}\n'.encode()
 
 
 def _crc32(path: Path) -> int:

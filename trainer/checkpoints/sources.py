@@ -65,9 +65,9 @@ class Checkpoint:
     def read(self, shardings: Shardings) -> dict[str, jax.Array]:
         processes.on_primary(lambda: self.manifest.check_files(self.folder))
         arrays = processes.together(lambda: self._restore(shardings))
-        for name, array in arrays.items():
-            if checksum(array)[0] != self.manifest.arrays[name]["checksum"]:
-                raise Damaged(f"the array {name} in {self.folder} does not match its checksum")
+        found = {name: checksum(arrays[name])[0] for name in shardings}
+        # Each process has read its own copy of a replicated array, so they can disagree.
+        processes.together(lambda: self._compare(found))
         return arrays
 
     def read_to_host(self, names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -87,6 +87,11 @@ class Checkpoint:
             groups.setdefault(total >> 30, []).append(name)
         for names in groups.values():
             arrays_only.read_to_host(names)
+
+    def _compare(self, checksums: Mapping[str, str]) -> None:
+        for name, found in checksums.items():
+            if found != self.manifest.arrays[name]["checksum"]:
+                raise Damaged(f"the array {name} in {self.folder} does not match its checksum")
 
     def _restore(self, shardings: Shardings) -> dict[str, jax.Array]:
         import orbax.checkpoint as ocp  # Half a second, which a fresh run need not wait for.

@@ -1,11 +1,12 @@
 """The folder of checkpoints. A step appears in it, and leaves it, by one rename."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,7 +63,7 @@ class CheckpointStore:
                 what = "any checkpoint" if step is None else f"checkpoint {step}"
                 raise RunError(
                     f"Cannot load {what} in {self.folder}. Nothing was changed or deleted. "
-                    "Restore it from a copy, or train in another --workdir."
+                    "Restore the damaged files from a copy, or start again in another workdir."
                 )
             try:
                 return load(processes.together(lambda: self.open(untried[-1]))), damaged  # noqa: B023
@@ -98,9 +99,11 @@ class CheckpointStore:
         handler = ocp.PyTreeCheckpointHandler(use_compression=False)
         writer = ocp.AsyncCheckpointer(handler, async_options=options)
 
+        @self._explained(step)
         def prepare() -> None:
             shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
+            self.folder.mkdir(exist_ok=True)  # Not its parents: the workdir may have been moved.
+            staging.mkdir()
 
         def commit() -> None:
             writer.close()  # Waits for every process's shards.
@@ -112,12 +115,10 @@ class CheckpointStore:
                 sync(self.folder)
                 after()
 
-        try:
-            processes.on_primary(prepare)
+        processes.on_primary(prepare)
+        with self._explained(step):
             stored = {name: array for name, array in arrays.items() if array.size}
             writer.save(staging / ARRAYS_FOLDER, args=ocp.args.PyTreeSave(stored))
-        except (OSError, ValueError) as error:
-            raise self._failure(step, error) from None
         self._saving = step, in_background(commit)
 
     def check(self) -> None:
@@ -166,23 +167,42 @@ class CheckpointStore:
         place = next(folder / name for name in names if not (folder / name).exists())
         return (self.folder / str(step)).rename(place)
 
+    def check_writable(self) -> None:
+        """Raises `OSError` now for a folder in which the first save, minutes away, would fail."""
+        self.folder.mkdir(exist_ok=True)
+        probe = self.folder / f"{TEMPORARY_PREFIX}probe"
+        probe.mkdir()
+        probe.rmdir()
+
     def remove_leftovers(self) -> None:
         """Removes what a killed save or deletion left. Only the run's writer may call this."""
         for path in self.folder.glob(f"{TEMPORARY_PREFIX}*"):
             shutil.rmtree(path, ignore_errors=True)
 
+    @contextlib.contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise self._failure(step, error) from None
+
     def _failure(self, step: int, error: BaseException) -> RunError:
         if processes.is_primary():
             self.remove_leftovers()
-        # TensorStore's messages run to pages, with the system's own words somewhere inside.
-        words = re.search(r"OS error \d+: (?:E[A-Z]+ )?([^\]]+)", str(error))
-        reason = words[1] if words else getattr(error, "strerror", None) or str(error)[:300]
-        older = [s for s in self.steps() if s != step]
-        safe = f"Checkpoint {older[-1]} is intact" if older else "No earlier one exists"
+        steps = self.steps()
+        what = "tidy up after" if step in steps else "save"
+        safe = f"Checkpoint {steps[-1]} is intact" if steps else "No earlier one exists"
         return RunError(
-            f"Could not save checkpoint {step} in {self.folder}: {reason}. {safe}. "
+            f"Could not {what} checkpoint {step} in {self.folder}: {_reason(error)}. {safe}. "
             "Free some space or mend the folder, then run the same command again."
         )
+
+
+def _reason(error: BaseException) -> str:
+    """Returns the system's own words, which TensorStore buries in pages of text."""
+    if code := re.search(r"(?:OS error |os_error_code=')(\d+)", str(error)):
+        return os.strerror(int(code[1]))
+    return getattr(error, "strerror", None) or str(error)[:300]
 
 
 def _describe(step: int, arrays: Mapping[str, jax.Array]) -> dict[str, dict[str, Any]]:

@@ -8,6 +8,9 @@ Example:
   trainer checkpoints runs/my_run --verify
 """
 
+from collections.abc import Iterator
+from typing import Any
+
 from absl import flags
 
 from trainer.cli import command
@@ -23,19 +26,16 @@ def run(words: list[str], values: flags.FlagValues) -> int:
     (path,) = command.positional(words, "WORKDIR")
     command.stay_on_cpu()
     from trainer.runs.workdir import Workdir
-    from trainer.writers.display import format_value
 
     workdir = Workdir.existing(path)
-    expected, steps = workdir.record().get("saved_step"), workdir.store.steps()
-    is_damaged = isinstance(expected, int) and expected > max(steps, default=-1)
-    if is_damaged or not steps:
-        say(
-            f"Checkpoint {expected} was saved, but is gone."
-            if is_damaged
-            else "No checkpoints yet."
-        )
+    expected, steps = workdir.saved_step(), workdir.store.steps()
+    is_damaged = expected is not None and expected > max(steps, default=-1)
+    if is_damaged:
+        say(f"Checkpoint {expected} was saved, but is gone.")
+    elif not steps:
+        say("No checkpoints yet.")
     if steps:
-        print(f"{'step':>9}  {'size':>10}  {'status':<9}  metrics")
+        _print("step", "size", "status", "metrics")
     for step in steps:
         try:
             checkpoint = workdir.store.open(step)
@@ -43,22 +43,26 @@ def run(words: list[str], values: flags.FlagValues) -> int:
                 checkpoint.verify()
         except Damaged as error:
             if step in workdir.store.steps():  # Otherwise the live run has just deleted it.
-                print(f"{step:>9}  {'':>10}  {'damaged':<9}  {error}")
+                _print(step, "", "damaged", str(error))
                 is_damaged = True
             continue
         manifest = checkpoint.manifest
         size = format_bytes(sum(file["size"] for file in manifest.files.values()))
-        metrics = [
-            f"{row['split']}/{name} {format_value(value)}"
-            for row in manifest.run["progress"]["rows"]
-            for name, value in row.items()
-            if row["step"] == step
-            and (
-                name == "loss"
-                if row["split"] == "train"
-                else name not in ("step", "split", "examples")
-            )
-        ]
-        status = "ok" if values.verify else "unchecked"
-        print(f"{step:>9}  {size:>10}  {status:<9}  {'  '.join(metrics)}".rstrip())
+        rows = [row for row in manifest.run["progress"]["rows"] if row["step"] == step]
+        _print(step, size, "ok" if values.verify else "unchecked", "  ".join(_metrics(rows)))
     return int(is_damaged and values.verify)
+
+
+def _print(step: int | str, size: str, status: str, rest: str) -> None:
+    print(f"{step:>9}  {size:>10}  {status:<9}  {rest}".rstrip())
+
+
+def _metrics(rows: list[dict[str, Any]]) -> Iterator[str]:
+    """Yields the training loss, and all that evaluations and callbacks measured."""
+    from trainer.writers.display import format_value
+
+    for row in rows:
+        names = ["loss"] if row["split"] == "train" else row
+        for name in names:
+            if name in row and name not in ("step", "split", "examples"):
+                yield f"{row['split']}/{name} {format_value(row[name])}"

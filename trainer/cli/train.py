@@ -20,7 +20,11 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_integer("stop_at", None, "Save and exit at this step.", 0, flag_values=values)
     flags.DEFINE_list(
-        "reset", [], "On resuming, restart the optimizer, the data, or optimizer,data.", values
+        "reset",
+        [],
+        "On resuming, restart the optimizer, the data, or optimizer,data. A rerun of the same "
+        "command does not reset again; optimizer@STEP does, at that step.",
+        values,
     )
     flags.DEFINE_bool(
         "debug", False, "Stop at the first value that is not finite, and name it.", values

@@ -10,12 +10,20 @@ def write_atomically(path: Path, content: str) -> None:
     """Replaces a file so that readers, and a crash, see either all the old text or all the new."""
     temporary = path.with_name(TEMPORARY_PREFIX + path.name)
     try:
-        temporary.write_text(content, encoding="utf-8")
+        temporary.write_bytes(content.encode())
         sync(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def read_or_empty(path: Path) -> bytes:
+    """Returns a file's bytes, or none if it is missing or cannot be read."""
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
 
 
 def sync(path: Path) -> None:

@@ -57,6 +57,11 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[Change]:
         yield Change(path, _brief(old), _brief(new))
 
 
+def under(changes: Iterable[Change], path: str) -> list[Change]:
+    """Returns the changes to a param, or to anything in it."""
+    return [c for c in changes if f"{c.path}.".startswith((f"{path}.", f"{path}["))]
+
+
 def check_model(program: Program, checkpoint: Checkpoint, changes: list[Change]) -> None:
     """Refuses a model that the saved variables do not fit."""
     fixed = {
@@ -70,7 +75,7 @@ def check_model(program: Program, checkpoint: Checkpoint, changes: list[Change])
             checkpoint, blamed, "the saved variables would mean something else", _NEW_RUN
         )
     if misfit := _misfit(program, checkpoint, (VARIABLES,)):
-        blamed = _under(changes, "model") or _under(changes, "data")
+        blamed = under(changes, "model") or under(changes, "data")
         raise _refusal(checkpoint, blamed, misfit, _NEW_RUN)
 
 
@@ -82,19 +87,19 @@ def check_resume(
     changes = list(differences(saved["settings"], now["settings"]))
     check_model(program, checkpoint, changes)
     if (program.experiment.num_steps or 0) < checkpoint.manifest.step:
-        blamed = _under(changes, "num_steps")
-        raise _refusal(checkpoint, blamed, "the run is past that", "Raise num_steps.")
-    if (blamed := _under(changes, "init_from")) and program.experiment.init_from is not None:
+        blamed = under(changes, "num_steps")
+        raise _refusal(checkpoint, blamed, "the run is past num_steps", "Raise num_steps.")
+    if (blamed := under(changes, "init_from")) and program.experiment.init_from is not None:
         fix = "Use init_from=null to go on, or another --workdir to start again."
         raise _refusal(checkpoint, blamed, "a warm start applies only before the first step", fix)
     problems = {}
     if misfit := optimizer_misfit(program, checkpoint, now):
-        problems["optimizer"] = _under(changes, "learner"), misfit
-    if blamed := _under(changes, "seed"):
+        problems["optimizer"] = under(changes, "learner"), misfit
+    if blamed := under(changes, "seed"):
         problems["data"] = blamed, "the seed decides the order of the data"
     if saved["data_fingerprint"] != now["data_fingerprint"]:
         problem = "the examples are not those trained on so far (see data.path, and its content)"
-        problems["data"] = blamed + _under(changes, "data"), problem
+        problems["data"] = blamed + under(changes, "data"), problem
     if unmet := [name for name in problems if name not in resets]:
         restarts = {"optimizer": "the optimizer's slots", "data": "the data from its beginning"}
         raise _refusal(
@@ -123,8 +128,8 @@ def rate_jumps(program: Program, checkpoint: Checkpoint, changes: list[Change]) 
     notes = []
     for owner, rate in program.learner.rates(progress["step"] - progress["skipped_steps"]).items():
         old = saved["rates"].get(owner, rate)
-        causes = _under(changes, f"learner.{owner}.lr_schedule")
-        if causes and _under(changes, "num_steps") and abs(rate - old) > 1e-6 * abs(old):
+        causes = under(changes, f"learner.{owner}.lr_schedule")
+        if causes and under(changes, "num_steps") and abs(rate - old) > 1e-6 * abs(old):
             hold = " ".join(f"{change.path}={dumping.to_text(change.old)}" for change in causes)
             notes.append(
                 f"The new num_steps moves the rate of learner.{owner} from {old:.4g} to "
@@ -152,10 +157,6 @@ def _refusal(
 ) -> ConfigError:
     lines = [f"Checkpoint {checkpoint.folder} does not fit this config: {problem}."]
     return ConfigError("\n".join([*lines, *(f"  {change}" for change in blamed), fix]))
-
-
-def _under(changes: list[Change], path: str) -> list[Change]:
-    return [change for change in changes if f"{change.path}.".startswith(f"{path}.")]
 
 
 def _are_params(value: Any) -> bool:

@@ -14,47 +14,44 @@ from trainer.runs.program import Program
 from trainer.runs.steps import batch_gradients
 
 
-def find_non_finite(program: Program, state: TrainState, block: Block, step: int) -> str | None:
-    """Runs a block's first step again with probes, and names the first value that is not finite.
+def find_non_finite(program: Program, state: TrainState, block: Block) -> str | None:
+    """Runs a step again with probes, and names the first value that is not finite.
 
     Args:
         program: The run's program.
-        state: The state after that step. A skipped step left its variables as they were.
-        block: The step's data.
-        step: The number of steps before it, which decides its random key.
+        state: The state before the step.
+        block: The data, whose first row is the step's.
     """
     places: list[str] = []
     failed: set[int] = set()
 
-    def record(index: int, is_finite: Any) -> None:
-        if not is_finite:
+    def record(index: int, is_at_fault: Any) -> None:
+        if is_at_fault:
             failed.add(index)
 
-    def probe(place: str, tree: Any) -> None:
-        floats = [
-            x
-            for x in jax.tree.leaves(tree)
-            if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
-        ]
-        if floats:
-            places.append(place)
-            is_finite = jnp.stack([jnp.isfinite(x).all() for x in floats]).all()
-            jax.debug.callback(functools.partial(record, len(places) - 1), is_finite)
+    def probe(place: str, outputs: Any, inputs: Any = ()) -> None:
+        # Blaming only what had finite inputs finds the origin under a scan too, where the order
+        # of the probes is not the order of the computation.
+        places.append(place)
+        is_at_fault = _is_finite(inputs) & ~_is_finite(outputs)
+        jax.debug.callback(functools.partial(record, len(places) - 1), is_at_fault)
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         result = method(*args, **kwargs)
         if context.method_name == "__call__" and context.module.scope and context.module.path:
-            probe(f"the output of the layer {'/'.join(context.module.path)}", result)
+            probe(
+                f"the output of the layer {'/'.join(context.module.path)}", result, (args, kwargs)
+            )
         return result
 
     def again(state: TrainState, block: Block, key: jax.Array) -> None:
         batch = {name: x[0] for name, x in block.items()}
         for name, x in batch.items():
             probe(f"the batch's {name!r}", x)
-        for path, value in state.mdl_vars.items():
-            probe(f"the variable {path}", value)
+        for path in program.specs:
+            probe(f"the variable {path}", state.mdl_vars[path])
         with nn.intercept_methods(intercept):
-            result = batch_gradients(program, state.replace(step=jnp.int32(step)), batch, key)
+            result = batch_gradients(program, state, batch, key)
         for name, sums in result.sums.items():
             probe(f"the metric {name!r}", sums)
         for path, value in result.statistics.items():
@@ -68,3 +65,9 @@ def find_non_finite(program: Program, state: TrainState, block: Block, step: int
     jax.effects_barrier()
     first = -processes.largest(-min(failed, default=len(places)))[0]
     return f"the first value that is not finite is {places[first]}" if first < len(places) else None
+
+
+def _is_finite(tree: Any) -> jax.Array:
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+    floats = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.array([True, *(jnp.isfinite(x).all() for x in floats)]).all()

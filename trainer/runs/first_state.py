@@ -1,6 +1,5 @@
 """The start of a run that has no checkpoint: fresh, or loaded from what `init_from` names."""
 
-import copy
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -79,7 +78,7 @@ def _warm_start(program: Program, init: InitFrom, identity: dict[str, Any]) -> S
 def _from_checkpoint(
     program: Program, init: InitFrom, checkpoint: Checkpoint, identity: dict[str, Any]
 ) -> Start:
-    shapes, saved = checkpoint.shapes, checkpoint.manifest.run
+    shapes = checkpoint.shapes
     if init.ema and not any(name.startswith("ema/") for name in shapes):
         raise init.invalid("ema", f"needs an average, and {checkpoint.folder} has none.")
     renamed = init.renamed([n.removeprefix(VARIABLES) for n in shapes if n.startswith(VARIABLES)])
@@ -89,29 +88,39 @@ def _from_checkpoint(
     }
     if not init.fork:
         return _load(program, init, checkpoint, names, str(checkpoint.folder))
-    for name in shapes:
+    return _fork(program, init, checkpoint, renamed, identity)
+
+
+def _fork(
+    program: Program,
+    init: InitFrom,
+    checkpoint: Checkpoint,
+    renamed: dict[str, str],
+    identity: dict[str, Any],
+) -> Start:
+    saved, names = checkpoint.manifest.run, {}
+    for name in checkpoint.shapes:
         kind, _, rest = name.partition("/")
         path, slash, slot = rest.rpartition("/") if kind == "slots" else (rest, "", "")
         names[f"{kind}/{renamed.get(path, path)}{slash}{slot}"] = name
-    differs = [
-        str(c)
-        for c in changes.differences(saved["settings"], identity["settings"])
-        if c.path != "init_from"
-    ]
+    every_change = changes.differences(saved["settings"], identity["settings"])
+    differs = [change for change in every_change if not change.path.startswith("init_from")]
+    step = checkpoint.manifest.step
     problems = {
         "the same data": saved["data_fingerprint"] != identity["data_fingerprint"],
         "the same seed": saved["settings"]["seed"] != program.experiment.seed,
         "the same optimizers": set(saved["rules"].values()) != set(identity["rules"].values()),
-        f"num_steps of {checkpoint.manifest.step} or more": (program.experiment.num_steps or 0)
-        < checkpoint.manifest.step,
+        f"num_steps of {step} or more": (program.experiment.num_steps or 0) < step,
     }
     if unmet := [need for need, is_unmet in problems.items() if is_unmet]:
         found = some(differs, 8) or "the content of data.path"
         raise init.invalid("fork", f"needs {' and '.join(unmet)}. These differ: {found}.")
     start = _load(program, init, checkpoint, names, str(checkpoint.folder))
-    start.progress = Progress(**copy.deepcopy(saved["progress"]))
-    start.progress.rows, start.progress.anchor, start.progress.stopped_early = [], None, False
-    start.notes += [f"Forked at step {start.progress.step}.", *(f"  changed {c}" for c in differs)]
+    # The fork has logs, checkpoints and an allowance of rollbacks of its own.
+    own = {"rows": [], "callbacks_pending": [], "stopped_early": False}
+    start.progress = Progress.restored({**saved["progress"], **own, "anchor": None, "rollbacks": 0})
+    start.notes += [f"Forked at step {step}.", *(f"  changed {change}" for change in differs)]
+    start.notes += changes.rate_jumps(program, checkpoint, differs)
     return start
 
 

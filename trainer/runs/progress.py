@@ -1,7 +1,8 @@
 """The part of a run's state that lives on the host. Each checkpoint's manifest holds all of it."""
 
+import copy
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 from trainer.runs.metrics import Sums
 from trainer.writers.jsonl import Row
@@ -17,6 +18,7 @@ class Progress:
         sums: Each metric's weighted sum and weight since the last train row.
         rows: Every row of `metrics.jsonl` so far, from which a resume writes that file again.
         eval_pending: Whether this step's evaluation is due and not done.
+        callbacks_pending: The indices of the callbacks that are due at this step and not done.
         skipped_steps: How many steps were skipped.
         streak: How many of the latest steps were skipped in a row.
         recent_losses: The losses against which a spike is judged.
@@ -32,6 +34,7 @@ class Progress:
     sums: Sums = dataclasses.field(default_factory=dict)
     rows: list[Row] = dataclasses.field(default_factory=list)
     eval_pending: bool = False
+    callbacks_pending: list[int] = dataclasses.field(default_factory=list)
     skipped_steps: int = 0
     streak: int = 0
     recent_losses: list[float] = dataclasses.field(default_factory=list)
@@ -40,6 +43,24 @@ class Progress:
     skipped_ranges: list[list[int]] = dataclasses.field(default_factory=list)
     stopped_early: bool = False
     per_process: list[Any] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def restored(cls, snapshot: dict[str, Any]) -> Self:
+        """Undoes `snapshot`, and shares nothing with it."""
+        return cls(**copy.deepcopy(snapshot))
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether some of this step's rows are still to come."""
+        return self.eval_pending or bool(self.callbacks_pending)
+
+    def skip_to(self, failed: "Progress") -> list[int]:
+        """Makes this the progress after a rollback from `failed`. Returns the range left out."""
+        skipped = [self.position, failed.position]
+        earlier = [span for span in failed.skipped_ranges if span[0] < self.position]
+        self.position, self.skipped_ranges = failed.position, [*earlier, skipped]
+        self.anchor, self.rollbacks, self.streak = self.step, failed.rollbacks + 1, 0
+        return skipped
 
     def snapshot(self) -> dict[str, Any]:
         """Returns JSON data that later steps will not change."""

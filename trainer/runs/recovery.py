@@ -41,16 +41,26 @@ class Recovery(Configurable):
                 return f"{progress.streak} steps in a row were skipped for their gradients"
             return None
         progress.streak = 0
-        if not self.rollback or self.spike_factor is None:
+        if not self.rollback:
             return None
         history = progress.recent_losses
         if not math.isfinite(loss):
             return f"the loss was {loss}"
-        if len(history) >= _LEAST_HISTORY:
+        if self.spike_factor is not None and len(history) >= _LEAST_HISTORY:
             mean = statistics.fmean(history)
             excess = loss - mean
             is_large = excess > (self.spike_factor - 1) * abs(mean)
             if is_large and excess > _LEAST_DEVIATIONS * statistics.pstdev(history):
                 return f"the loss jumped to {loss:.4g} from about {mean:.4g}"
         progress.recent_losses = [*history[1 - _WINDOW :], loss]
+        return None
+
+    def obstacle(self, progress: Progress) -> str | None:
+        """Says why a run that has diverged cannot roll back, and what to do, if it cannot."""
+        if not self.rollback:
+            return "Lower the rate, find the cause with --debug, or add recovery.rollback=true."
+        if progress.anchor is None:
+            return "No multiple of checkpoint.every has been saved to return to."
+        if progress.rollbacks >= self.max_rollbacks:
+            return f"All of recovery.max_rollbacks={self.max_rollbacks} are used. Lower the rate."
         return None

@@ -1,20 +1,22 @@
-"""Finds the state that a launch starts from: a checkpoint, a warm start, or the seed."""
+"""Loads the state that a launch resumes from."""
 
-import copy
 import dataclasses
-from collections.abc import Collection
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from trainer.checkpoints.sources import Checkpoint
-from trainer.core import processes
-from trainer.core.errors import RunError
+from trainer.core.errors import ConfigError, suggest
 from trainer.runs import changes as changes_lib
-from trainer.runs.changes import Change
+from trainer.runs.changes import RESETS, Change
 from trainer.runs.program import Program
 from trainer.runs.progress import Progress
 from trainer.runs.workdir import Workdir
+
+# A command that differs only in these is the same command, as far as `--reset` goes.
+_INCIDENTAL = ("mesh", "log_every", "eval_every", "eval_examples", "checkpoint", "writers")
 
 
 @dataclasses.dataclass
@@ -40,43 +42,35 @@ class Start:
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
-def has_checkpoint(workdir: Workdir) -> bool:
-    """Tells whether there is something to resume, and refuses a run whose checkpoints are gone."""
-
-    def look() -> bool:
-        if workdir.store.steps():
-            return True
-        if (step := workdir.record().get("saved_step")) is not None:
-            raise RunError(
-                f"{workdir.path} had saved step {step}, but {workdir.store.folder} holds no "
-                "checkpoint now. Restore it from a copy, or start again in another --workdir."
-            )
-        return False
-
-    return processes.on_primary(look)
+def parse_resets(reset: str | Sequence[str]) -> list[str]:
+    """Checks the words of `--reset`, each of which is `NAME` or `NAME@STEP`."""
+    words = sorted(set(reset.split(",") if isinstance(reset, str) else reset))
+    for word in words:
+        name = re.sub(r"@[0-9]+$", "", word)
+        if name not in RESETS:
+            raise ConfigError(f"--reset cannot reset {name!r}. {suggest(name, RESETS)}")
+    return words
 
 
 def resume(
-    program: Program, workdir: Workdir, identity: dict[str, Any], resets: Collection[str]
+    program: Program, workdir: Workdir, identity: dict[str, Any], resets: Sequence[str]
 ) -> Start:
     """Loads the newest whole checkpoint. It changes nothing on disk."""
 
     def load(checkpoint: Checkpoint) -> Start:
-        saved = checkpoint.manifest.run
-        # After a kill, the same command must carry on, not reset once more.
-        same = all(saved[key] == identity[key] for key in ("rules", "data_fingerprint"))
-        same &= all(saved["settings"][k] == identity["settings"][k] for k in ("learner", "seed"))
-        due = [name for name in resets if not (same and name in saved["resets"])]
+        due, notes = _due_resets(checkpoint, identity, resets)
         changes = changes_lib.check_resume(program, checkpoint, identity, due)
         start = restore(program, checkpoint, without_slots="optimizer" in due)
         start.changes, start.resets = changes, due
-        start.notes = changes_lib.rate_jumps(program, checkpoint, changes)
-        if done := [name for name in resets if name not in due]:
-            start.notes.append(f"--reset {','.join(done)} was applied by the last launch already.")
+        start.notes = notes + changes_lib.rate_jumps(program, checkpoint, changes)
+        progress = start.progress
         if "data" in due:
-            start.progress.position, start.progress.skipped_ranges = 0, []
-        if due:  # What came before cannot be returned to, nor compared with.
-            start.progress.anchor, start.progress.recent_losses = None, []
+            progress.position, progress.skipped_ranges = 0, []
+        # What came before a reset cannot be returned to, nor compared with.
+        if due or not program.experiment.recovery.rollback:
+            progress.anchor, progress.recent_losses = None, []
+        if changes_lib.under(changes, "callbacks"):
+            progress.callbacks_pending = []
         return start
 
     start, damaged = workdir.store.load(load)
@@ -92,4 +86,31 @@ def restore(program: Program, checkpoint: Checkpoint, *, without_slots: bool = F
         if name in checkpoint.shapes and not (without_slots and name.startswith("slots/"))
     }
     saved = checkpoint.manifest.run
-    return Start(checkpoint.read(shardings), Progress(**copy.deepcopy(saved["progress"])), saved)
+    return Start(checkpoint.read(shardings), Progress.restored(saved["progress"]), saved)
+
+
+def _due_resets(
+    checkpoint: Checkpoint, identity: dict[str, Any], resets: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """Returns what to reset now, and notes on the rest. A rerun must not reset a second time."""
+    saved, step = checkpoint.manifest.run, checkpoint.manifest.step
+    changes = changes_lib.differences(saved["settings"], identity["settings"])
+    is_rerun = saved["data_fingerprint"] == identity["data_fingerprint"] and all(
+        change.path.startswith(_INCIDENTAL) for change in changes
+    )
+    due, notes = set(), []
+    for word in resets:
+        name, _, at = word.partition("@")
+        if word in saved["resets"] and (at or is_rerun):
+            notes.append(
+                f"--reset {word} has been applied already. "
+                f"To reset again here, use --reset {name}@{step}."
+            )
+        elif at and int(at) != step:
+            raise ConfigError(
+                f"--reset {word} does not apply, as the run resumes from step {step}. "
+                f"Use --reset {name}@{step}, or leave it out."
+            )
+        else:
+            due.add(name)
+    return sorted(due), notes

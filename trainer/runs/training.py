@@ -12,7 +12,7 @@ from trainer.config import Params, dumping
 from trainer.config.params import class_of
 from trainer.core import processes
 from trainer.core.console import say
-from trainer.core.errors import ConfigError, suggest
+from trainer.core.errors import ConfigError, some
 from trainer.core.train_state import TrainState
 from trainer.runs import changes, devices, resuming
 from trainer.runs.experiment import Experiment
@@ -20,9 +20,11 @@ from trainer.runs.first_state import first_start
 from trainer.runs.job import Job
 from trainer.runs.journal import Journal
 from trainer.runs.loading import default_workdir
+from trainer.runs.lock import locked
 from trainer.runs.loop import Loop
 from trainer.runs.profiling import Profiler, parse_span
 from trainer.runs.resuming import Start
+from trainer.runs.saving import Saver
 from trainer.runs.signals import raise_stopped
 from trainer.runs.workdir import Workdir
 from trainer.writers.jsonl import Row
@@ -60,7 +62,8 @@ def train(
         params: An `Experiment`'s Params.
         workdir: The run's folder; by default `runs/experiment-<hash of the config>`.
         stop_at: Saves and returns at this step, and changes nothing else about the run.
-        reset: Which of `optimizer` and `data` to restart on this resume.
+        reset: Which of `optimizer` and `data` to restart on this resume. The same call after a
+            kill does not reset again; `optimizer@STEP` does, at that step.
         debug: Whether to stop at the first step that is not finite, and name the cause.
         profile: `A:B` traces the steps from A to B into `profile/` in the workdir.
 
@@ -70,69 +73,82 @@ def train(
         KeyboardInterrupt: After saving, on Ctrl-C.
         SystemExit: After saving, on SIGTERM.
     """
-    resets = _check_arguments(params, stop_at, reset)
+    _check_arguments(params, stop_at)
+    resets = resuming.parse_resets(reset)
     devices.use_compile_cache()
     with devices.explained_failures(), contextlib.ExitStack() as held:
         folder = Workdir(default_workdir("experiment", params) if workdir is None else workdir)
-        _check_same_job(
-            {
-                "--workdir": str(folder.path),
-                "--stop_at": stop_at,
-                "--reset": resets,
-                "--debug": debug,
-                "--profile": profile,
-                **dumping.to_plain(params),
-            }
-        )
+        flags = {"--stop_at": stop_at, "--reset": resets, "--debug": debug, "--profile": profile}
+        _check_same_job({"--workdir": str(folder.path), **flags, **dumping.to_plain(params)})
         processes.on_primary(folder.check_usable)
+
+        def lock() -> None:
+            processes.on_primary(lambda: held.enter_context(locked(folder)))
+
+        # An old workdir is locked at once, so that a second job gets nowhere near the devices.
+        # A new one is created only when nothing is left to refuse.
+        if is_old := processes.on_primary(folder.holds_run):
+            lock()
         job = processes.together(lambda: Job(params))
         _check_same_job({"the data's content": job.identity["data_fingerprint"]})
         span = parse_span(profile, job.program.experiment.num_steps or 0)
-        # A warm start is checked and loaded before a new workdir is created.
-        start = None if resuming.has_checkpoint(folder) else first_start(job.program, job.identity)
-        processes.on_primary(lambda: held.enter_context(folder.locked()))
-        if resuming.has_checkpoint(folder):
-            start = resuming.resume(job.program, folder, job.identity, resets)
-        assert start is not None
+        start = _find_start(job, folder, resets)
+        if not is_old:
+            lock()
+            if processes.on_primary(folder.has_checkpoint):  # Another job has come and gone.
+                start = _find_start(job, folder, resets)
         held.callback(folder.store.settle)
-        journal = held.enter_context(contextlib.closing(Journal(job, folder, resets)))
+        journal = held.enter_context(contextlib.closing(Journal(job, folder)))
         profiler = Profiler(span, folder.path / "profile", start.progress.step)
         held.callback(profiler.close)
-        return _run(job, journal, start, stop_at, debug, profiler)
+        loop = Loop(
+            job, journal, Saver(job, journal, start, resets), profiler, start.progress, debug=debug
+        )
+        return _run(job, journal, loop, start, stop_at)
 
 
-def _run(
-    job: Job, journal: Journal, start: Start, stop_at: int | None, debug: bool, profiler: Profiler
-) -> Result:
-    program, progress, workdir = job.program, start.progress, journal.workdir
-    # More patience, or none, lets a run that stopped early go on.
-    progress.stopped_early = progress.stopped_early and job.stops_early(progress.rows)
-    num_steps = program.experiment.num_steps or 0
+def _find_start(job: Job, workdir: Workdir, resets: Sequence[str]) -> Start:
+    if processes.on_primary(workdir.has_checkpoint):
+        start = resuming.resume(job.program, workdir, job.identity, resets)
+        # More patience, or none, lets a run that stopped early go on.
+        start.progress.stopped_early &= job.stops_early(start.progress.rows)
+        return start
+    if resets:
+        raise ConfigError(
+            f"--reset has nothing to reset: {workdir.path} has no checkpoint. Name the run to "
+            "resume with --workdir, or leave --reset out."
+        )
+    return first_start(job.program, job.identity)
+
+
+def _run(job: Job, journal: Journal, loop: Loop, start: Start, stop_at: int | None) -> Result:
+    progress, workdir = start.progress, journal.workdir
+    num_steps = job.program.experiment.num_steps or 0
     last_step = num_steps if stop_at is None else min(stop_at, num_steps)
     has_steps = progress.step < last_step and not progress.stopped_early
-    has_work = has_steps or progress.eval_pending or start.saved is None
+    has_work = has_steps or progress.is_pending or start.saved is None
     if has_work:
         for line in [f"workdir  {workdir.path}", *job.summary, *_describe_start(start)]:
             say(line)
+    elif unused := [*map(str, start.changes), *(f"--reset {name}" for name in start.resets)]:
+        say(f"No step is left to run, so this has no effect: {some(unused, 8)}.")
     journal.open(start, is_launch=has_work)
     compiling = job.step.compiled if has_steps else None
-    state = program.make_state(start.arrays)
+    loop.load(start)
     if compiling:
         compiling.result()
-    signal = 0
-    if has_work:
-        loop = Loop(job, journal, profiler, state, progress, last_step=last_step, debug=debug)
-        del state
-        signal = loop.run()
-        state, progress = loop.state, loop.progress
-    place = shlex.quote(str(workdir.path))
-    if progress.stopped_early or (progress.step == num_steps and not progress.eval_pending):
+    signal = loop.run(last_step) if has_work else 0
+    progress, place = loop.progress, shlex.quote(str(workdir.path))
+    if progress.stopped_early or (progress.step == num_steps and not progress.is_pending):
         say(f"{'Finished' if has_work else 'Already finished'} at step {progress.step}: {place}")
     else:
-        say(f"Stopped at step {progress.step} of {num_steps}. To go on: trainer train {place}")
+        # The workdir alone would lack the flags that chose the devices.
+        how = "again" if signal else "without --stop_at"
+        say(f"Stopped at step {progress.step} of {num_steps}: {place}")
+        say(f"To go on, run the same command {how}.")
     if signal:
         raise_stopped(signal)
-    return Result(workdir.path, progress.step, state, progress.rows)
+    return Result(workdir.path, progress.step, loop.state, progress.rows)
 
 
 def _describe_start(start: Start) -> list[str]:
@@ -143,16 +159,11 @@ def _describe_start(start: Start) -> list[str]:
     return lines + [f"  reset the {name}" for name in start.resets] + start.notes
 
 
-def _check_arguments(params: Any, stop_at: int | None, reset: Sequence[str]) -> list[str]:
+def _check_arguments(params: Any, stop_at: int | None) -> None:
     if not isinstance(params, Params) or not issubclass(class_of(params), Experiment):
         raise ConfigError("train needs an Experiment's Params, as from trainer.load_config(...).")
     if stop_at is not None and stop_at < 0:
         raise ConfigError(f"--stop_at must be a step, but got {stop_at}.")
-    resets = sorted(set(reset.split(",") if isinstance(reset, str) else reset))
-    for name in resets:
-        if name not in changes.RESETS:
-            raise ConfigError(f"--reset cannot reset {name!r}. {suggest(name, changes.RESETS)}")
-    return resets
 
 
 def _check_same_job(settings: dict[str, Any]) -> None:

@@ -1,26 +1,23 @@
-"""A run's folder: its files, and the lock that admits one writer."""
+"""A run's folder, and the files in it."""
 
-import contextlib
 import datetime
-import fcntl
+import fnmatch
 import json
 import os
-import socket
-import time
-from collections.abc import Iterator
+import shlex
+import zlib
 from pathlib import Path
 from typing import Any, Self
 
 from trainer.checkpoints import manifest
 from trainer.checkpoints.store import CheckpointStore
 from trainer.core.console import say
-from trainer.core.errors import ConfigError, some
-from trainer.core.files import TEMPORARY_PREFIX, write_atomically
+from trainer.core.errors import ConfigError, RunError, some
+from trainer.core.files import TEMPORARY_PREFIX, read_or_empty, write_atomically
 from trainer.writers import jsonl
 
-_LOCK = ".trainer.lock"
-# What operating systems put into a folder that is otherwise empty.
-_LITTER = (".DS_Store", "lost+found")
+# What a system, a scheduler or a shell's `>` puts into a folder that is meant for a new run.
+_LITTER = (".DS_Store", "lost+found", "*.log", "*.out", "*.err")
 
 
 class Workdir:
@@ -40,14 +37,19 @@ class Workdir:
         self.metrics_file = self.path / "metrics.jsonl"
         self.events_file = self.path / "events.jsonl"
         self.store = CheckpointStore(self.path / "checkpoints")
+        self.lock_file = self.path / ".trainer.lock"
         self._record_file = self.path / "run.json"
-        self._logged: set[str] | None = None
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Self:
         """Opens a run for reading, which needs no lock."""
         workdir = cls(path)
         if not workdir.holds_run():
+            if (workdir.path / manifest.FILE_NAME).is_file():
+                raise ConfigError(
+                    f"{workdir.path} is one checkpoint. Name its workdir, "
+                    f"{workdir.path.parent.parent}, and the step."
+                )
             inside = sorted(file.parent for file in workdir.path.glob("*/run.json"))
             problem = "holds no run" if workdir.path.exists() else "does not exist"
             hint = f" Did you mean {some(inside)}?" if inside else ""
@@ -57,54 +59,43 @@ class Workdir:
 
     def holds_run(self) -> bool:
         """Recognises a run by any of three signs, so that one lost file does not disown it."""
-        if (self.path / _LOCK).is_file() or self.record():
+        if self.lock_file.is_file() or self.record():
             return True
-        for file in self.path.glob(f"checkpoints/*/{manifest.FILE_NAME}"):
-            with contextlib.suppress(OSError), file.open("rb") as opened:
-                if b'"checksum_algorithm"' in opened.read(200):
-                    return True
-        return False
+        manifests = self.path.glob(f"checkpoints/*/{manifest.FILE_NAME}")
+        return any(b'"checksum_algorithm"' in read_or_empty(file) for file in manifests)
 
     def check_usable(self) -> None:
         """Refuses a file, or a folder that holds something other than a run."""
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"The workdir {self.path} is a file. Choose another --workdir.")
         self.record()
-        found = [
-            name for name in sorted(p.name for p in self.path.glob("*")) if name not in _LITTER
-        ]
+        names = sorted(file.name for file in self.path.glob("*"))
+        found = [name for name in names if not any(fnmatch.fnmatch(name, p) for p in _LITTER)]
         if found and not self.holds_run():
             raise ConfigError(
                 f"{self.path} holds other things ({some(found)}), not a run, so nothing was "
                 "written there. Choose a new or empty folder with --workdir."
             )
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Creates the folder and holds its lock. The system frees it when the process ends."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = open(os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)  # noqa: SIM115
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot write to the workdir {self.path}: {error.strerror}."
-            ) from None
-        with lock:
-            if not self._acquire(lock):
-                owner = lock.read(300).decode(errors="replace").strip() or "another job"
-                raise ConfigError(
-                    f"{self.path} is in use by {owner}. Stop that job, or choose another --workdir."
-                )
-            with contextlib.suppress(OSError):  # A full disk is reported by the writes that matter.
-                lock.truncate(0)
-                lock.write(
-                    f"process {os.getpid()} on {socket.gethostname()}, since {now()}".encode()
-                )
-            try:
-                yield
-            finally:
-                with contextlib.suppress(OSError):
-                    lock.truncate(0)
+    def has_checkpoint(self) -> bool:
+        """Tells whether there is something to resume. Refuses a run whose checkpoints are gone."""
+        if self.store.steps():
+            return True
+        if (step := self.saved_step()) is not None:
+            sign = f"had saved step {step}"
+        elif not self.record() and jsonl.read(self.metrics_file):
+            sign = "has trained, and has lost its run.json"
+        else:
+            return False
+        raise RunError(
+            f"{self.path} {sign}, but {self.store.folder} holds no checkpoint. Restore it from a "
+            "copy, or start again in another --workdir."
+        )
+
+    def saved_step(self) -> int | None:
+        """Returns the step that `run.json` says was saved last, whether or not it is there."""
+        step = self.record().get("saved_step")
+        return step if isinstance(step, int) else None
 
     def record(self) -> dict[str, Any]:
         """Returns the content of `run.json`, or nothing if that is missing or damaged."""
@@ -114,7 +105,8 @@ class Workdir:
             return {}
         if not isinstance(record, dict) or type(record.get("format_version")) is not int:
             return {}
-        manifest.refuse_newer(record["format_version"], self._record_file)
+        otherwise = " If no newer release has run here, the file is damaged: delete it."
+        manifest.refuse_newer(record["format_version"], self._record_file, otherwise)
         return record if isinstance(record.get("launches"), list) else {}
 
     def write_record(self, launches: list[dict[str, Any]], saved_step: int | None) -> None:
@@ -128,56 +120,43 @@ class Workdir:
 
     def saved_config(self) -> tuple[str, str]:
         """Returns the config of the last launch as YAML, and where it was read."""
-        try:
-            text = self.config_file.read_text(encoding="utf-8")
-        except (OSError, ValueError):
-            text = ""
-        if text.startswith(CONFIG_HEADER) and text.endswith(CONFIG_FOOTER):
+        found = read_or_empty(self.config_file)
+        text = found.partition(b"\n")[2].decode(errors="replace")
+        if found == _with_checksum(text).encode():
             return text, str(self.config_file)
-        if not self.store.steps():
-            raise ConfigError(
-                f"{self.config_file} is missing or cut short. Name the original config."
-            )
-        checkpoint, _ = self.store.load(lambda checkpoint: checkpoint)
-        say(f"{self.config_file} is missing or cut short. Using the copy in {checkpoint.folder}.")
-        return checkpoint.manifest.run["config"], str(checkpoint.folder)
+        checkpoint = self.store.load(lambda c: c)[0] if self.store.steps() else None
+        if checkpoint and _with_checksum(checkpoint.manifest.run["config"]).encode().startswith(
+            found
+        ):
+            say(f"{self.config_file} is missing or cut short. Using {checkpoint.folder}'s copy.")
+            return checkpoint.manifest.run["config"], str(checkpoint.folder)
+        if not found:
+            raise ConfigError(f"{self.config_file} is missing. Name the original config.")
+        # An edit cannot be told from a flipped bit, which must not change a run.
+        file, folder = shlex.quote(str(self.config_file)), shlex.quote(str(self.path))
+        undo = "delete it, and the checkpoint's copy is used" if checkpoint else "name that config"
+        raise ConfigError(
+            f"{self.config_file} has been edited or damaged since it was written.\n"
+            f"To use it as it is now: trainer train {file} --workdir {folder}\n"
+            f"To go on with the config as it was, {undo}."
+        )
 
     def write_config(self, text: str) -> None:
-        write_atomically(self.config_file, CONFIG_HEADER + text + CONFIG_FOOTER)
-
-    def log_event(self, event: str, step: int, *, once: bool = False, **details: Any) -> None:
-        """Adds to `events.jsonl`. With `once`, an event that a resume replays is not repeated."""
-        row = {"event": event, "step": step, **details}
-        if once:
-            if self._logged is None:
-                past = jsonl.read(self.events_file)
-                self._logged = {jsonl.encode({k: r[k] for k in r if k != "time"}) for r in past}
-            if jsonl.encode(row) in self._logged:
-                return
-        jsonl.append(self.events_file, {**row, "time": now()})
+        write_atomically(self.config_file, _with_checksum(text))
 
     def remove_leftovers(self) -> None:
-        """Removes the temporary files of a killed writer."""
+        """Removes the temporary files of a killed writer, and the half line that it was writing."""
         self.store.remove_leftovers()
         for file in self.path.glob(f"{TEMPORARY_PREFIX}*"):
             file.unlink()
-
-    def _acquire(self, lock: Any) -> bool:
-        # The workers of a launcher that was just killed need a moment to follow it.
-        for _ in range(10):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.1)
-                continue
-            except OSError as error:
-                say(f"{self.path} cannot be locked ({error.strerror}). Start no second job in it.")
-            return True
-        return False
+        events = read_or_empty(self.events_file)
+        if events and not events.endswith(b"\n"):
+            os.truncate(self.events_file, events.rfind(b"\n") + 1)
 
 
-CONFIG_HEADER = "# The whole config of this run's last launch.\n"
-CONFIG_FOOTER = "# End of the config.\n"
+def _with_checksum(config: str) -> str:
+    crc = zlib.crc32(config.encode())
+    return f"# The whole config of this run's last launch. CRC-32 of the rest: {crc:08x}\n{config}"
 
 
 def now() -> str:
