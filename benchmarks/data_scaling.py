@@ -11,7 +11,6 @@ import itertools
 import json
 import os
 import random
-import resource
 import shutil
 import subprocess
 import sys
@@ -48,12 +47,13 @@ def open_data(kind, fields):
 
     from trainer import data
 
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall, cpu = time.perf_counter(), os.times().user
     source = getattr(data, kind)(**fields)
     source.fingerprint()
     source.eval_splits()
     source.train_batch(0, np.arange(1200))
-    print(f"{time.perf_counter() - wall:6.1f} s {time.process_time() - cpu:6.1f} CPU s", end="")
+    wall, cpu = time.perf_counter() - wall, os.times().user - cpu
+    print(f"{wall:6.2f} s {cpu:6.2f} user s", end="")
 
 
 def measure(label, arguments, folder):
@@ -65,10 +65,10 @@ def measure(label, arguments, folder):
             sys.exit(f"{label} failed.")
         output.seek(0)
         timing = output.read() if arguments[0] == __file__ else ""
-    print(f"{label:40} {timing:22} {peak_megabytes(usage):6.0f} MB at the peak", flush=True)
+    print(f"{label:40} {timing:23} {peak_megabytes(usage):6.0f} MB at the peak", flush=True)
 
 
-def peak_megabytes(usage: resource.struct_rusage):
+def peak_megabytes(usage):
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
