@@ -1,8 +1,9 @@
-"""Write a checkpoint's variables to a safetensors file.
+"""Write a checkpoint as a safetensors file, or as a Hugging Face folder.
 
 usage: trainer export WORKDIR OUT [flags]
 
-There is one tensor for each variable path. None of the model's code is needed, or run.
+A safetensors file has one tensor for each variable path, and none of the model's code is run.
+`--format hf` writes a language model for `transformers`, with its tokenizer and LoRA merged.
 
 Example:
   trainer export runs/my_run weights.safetensors --ema
@@ -18,12 +19,15 @@ from trainer.cli import command
 def define_flags(values: flags.FlagValues) -> None:
     command.define_step(values)
     command.define_ema(values)
-    flags.DEFINE_enum("format", "safetensors", ["safetensors"], "What to write.", values)
+    flags.DEFINE_enum("format", "safetensors", ["safetensors", "hf"], "What to write.", values)
 
 
 def run(words: list[str], values: flags.FlagValues) -> None:
     workdir, out = command.positional(words, "WORKDIR", "OUT")
     command.stay_on_cpu()
-    from trainer.runs.exporting import export_safetensors
+    if values.format == "hf":
+        from trainer.runs.hf_export import export_hf as export
+    else:
+        from trainer.runs.exporting import export_safetensors as export
 
-    print(export_safetensors(workdir, Path(out), values.step, values.ema))
+    print(export(workdir, Path(out), values.step, values.ema))

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from trainer.config import Fixed, Params, PositiveInt, template
-from trainer.config.params import filled
+from trainer.config.params import build, filled
 from trainer.core.weight_params import WeightInit
 from trainer.layers.attention import Attention, Layout, Rotary
 from trainer.layers.base import BaseLayer
 from trainer.layers.linear import Activation, Dropout, DropoutRate, Embedding, FeedForward, Linear
+from trainer.layers.ngrammer import Ngrammer
 from trainer.layers.norms import BaseNorm, LayerNorm
 from trainer.layers.stack import Remat, Stack
 
@@ -38,6 +39,23 @@ class _Block(BaseLayer):
         return x + parts.drop(parts.feed_forward(parts.feed_forward_norm(x)), train=train)
 
 
+class _TokenEmbedding(Embedding):
+    """The table of token embeddings, and the n-gram embeddings that join them."""
+
+    ngrammer: Params[Ngrammer] | None = None
+
+    def create_layer_variables(self) -> None:
+        super().create_layer_variables()
+        if self.ngrammer is not None:
+            self.create_child("ngrammer", self.ngrammer)
+
+    def embed(self, tokens: jax.Array, layout: Layout, *, train: bool) -> jax.Array:
+        x = self(tokens)
+        if self.ngrammer is None:
+            return x
+        return self.children.ngrammer(tokens, x, layout, train=train)
+
+
 class Decoder(BaseLayer):
     """A causal transformer from token ids to hidden states.
 
@@ -55,6 +73,7 @@ class Decoder(BaseLayer):
         gated: Whether they are gated. With `silu` that is SwiGLU.
         norm: `LayerNorm` or `RmsNorm`.
         rotary: Rotary positions, in place of learned ones.
+        ngrammer: N-gram embeddings, which take the place of a part of each token's embedding.
         use_bias: Whether the projections in the blocks have biases.
         tie_embeddings: Whether the output projection is the embedding table.
         dropout: The share of the embeddings, and of each block's two results, that is dropped.
@@ -77,6 +96,7 @@ class Decoder(BaseLayer):
     gated: bool = False
     norm: Annotated[Params[BaseNorm], Fixed()] = template(LayerNorm)
     rotary: Params[Rotary] | None = None
+    ngrammer: Params[Ngrammer] | None = None
     use_bias: bool = False
     tie_embeddings: bool = True
     dropout: DropoutRate = 0.0
@@ -100,12 +120,17 @@ class Decoder(BaseLayer):
             name = "head_dim" if self.head_dim else "num_heads"
             raise self.invalid(name, "gives heads of odd size, which rotary positions cannot pair.")
         self.refuse_unless(self.rotary is None, "learned positions (rotary=null)", "max_len")
+        if self.ngrammer is not None:
+            # Built here, its messages name it by its path in the config.
+            build(filled(self.ngrammer, dim=self.dim), parent=None)
 
     def create_layer_variables(self) -> None:
-        table = Embedding.Params().Set(dim=self.dim)
-        self.create_child("embedding", table.Set(num_rows=self.vocab_size))
+        table = Params(_TokenEmbedding, num_rows=self.vocab_size, dim=self.dim)
+        if self.ngrammer is not None:
+            table.ngrammer = filled(self.ngrammer, dim=self.dim)
+        self.create_child("embedding", table)
         if self.rotary is None:
-            self.create_child("positions", table.Set(num_rows=self.max_len))
+            self.create_child("positions", Params(Embedding, num_rows=self.max_len, dim=self.dim))
         norm, drop = filled(self.norm, dim=self.dim), Dropout.Params().Set(rate=self.dropout)
         damped = self.params_init.scale / math.sqrt(2 * self.num_layers)
         shared = {
@@ -140,7 +165,7 @@ class Decoder(BaseLayer):
     ) -> jax.Array:
         """Returns [batch, time, dim] for ids of shape [batch, time]."""
         layout = layout or Layout(jnp.arange(tokens.shape[1])[None])
-        x = self.embedding(tokens)
+        x = self.embedding.embed(tokens, layout, train=train)
         if self.rotary is None:
             x += self.positions(layout.positions)
         return self.final_norm(self.transformer(self.drop(x, train=train), layout, train=train))

@@ -16,6 +16,7 @@ from trainer.partitioning import BATCH_AXES, constrain
 
 Activation = Annotated[Literal["relu", "gelu", "gelu_exact", "silu", "tanh"], Fixed()]
 DropoutRate = Annotated[float, Range(at_least=0, below=1)]
+Split = Literal["output", "input"]
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -29,6 +30,11 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 def constrain_features(x: jax.Array, axis: str | None) -> jax.Array:
     """Splits [batch, ..., features] over the batch axes, and its features over `axis`."""
     return constrain(x, BATCH_AXES, *[None] * (x.ndim - 2), axis) if x.ndim > 1 else x
+
+
+def split_mapping(split: Split) -> list[str]:
+    """Returns the mesh axes of the inputs and the outputs of a matrix."""
+    return ["data", "mdl"] if split == "output" else ["mdl", "data"]
 
 
 class Linear(BaseLayer):
@@ -45,11 +51,10 @@ class Linear(BaseLayer):
     input_dim: PositiveInt
     output_dim: PositiveInt
     use_bias: bool = True
-    split: Literal["output", "input"] = "output"
+    split: Split = "output"
 
     def create_layer_variables(self) -> None:
-        mapping = ["data", "mdl"] if self.split == "output" else ["mdl", "data"]
-        shape = [self.input_dim, self.output_dim]
+        shape, mapping = [self.input_dim, self.output_dim], split_mapping(self.split)
         self.create_variable("w", weight_params(shape, tensor_split_dims_mapping=mapping))
         if self.use_bias:
             self.create_variable("b", weight_params([self.output_dim], WeightInit.Constant(0.0)))

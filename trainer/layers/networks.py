@@ -8,8 +8,10 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
-from trainer.config.params import Params, build, class_of, filled, freeze, path_of
+from trainer.config.params import Params, build, class_of, filled, freeze, path_of, stored
+from trainer.config.schema import REQUIRED, fields_of
 from trainer.core.errors import ConfigError
 from trainer.core.weight_params import NON_TRAINABLE
 
@@ -27,7 +29,9 @@ def adapt_network(name: str, params: Params[Any]) -> nn.Module:
     """Builds a plain network as a Linen module with the given name."""
     cls = class_of(params)
     if isinstance(cls, type) and issubclass(cls, nn.Module):
-        return build(filled(params, name=name))
+        # `call_network` sets these at each call.
+        modes = _mode([n for n in fields_of(cls) if stored(params, n) is REQUIRED], train=True)
+        return build(filled(params, name=name, **modes))
     nnx = sys.modules.get("flax.nnx")  # Slow to import, and loaded already if the class needs it.
     if nnx and isinstance(cls, type) and issubclass(cls, nnx.Module):
         return _NnxNetwork(freeze(params), name=name)
@@ -80,21 +84,25 @@ class _NnxNetwork(nn.Module):
 
         key = self.make_rng("params" if self.is_initializing() else "dropout")
         build_key, call_key = jax.random.split(key)
-        takes_rngs = "rngs" in _names(class_of(self.network))
+        takes_rngs = "rngs" in _names(class_of(self.network).__init__)
         with nnx.use_eager_sharding(False):
             module = build(self.network, **({"rngs": nnx.Rngs(build_key)} if takes_rngs else {}))
-        statistics = []
+        statistics, constants = [], {}
         for keys, variable in nnx.to_flat_state(nnx.state(module)):
-            if not isinstance(variable, nnx.Variable):
-                continue
             if isinstance(variable, nnx.RngState | nnx.Intermediate):
                 continue
             name = "".join(f"[{k}]" if isinstance(k, int) else f"/{k}" for k in keys).lstrip("/")
+            if not isinstance(variable, nnx.Variable):
+                # A bare array may have been drawn at random, and must not be drawn again.
+                if isinstance(variable, jax.Array):
+                    constants[keys] = self.variable(NON_TRAINABLE, name, jnp.array, variable).value
+                continue
             collection = "params" if isinstance(variable, nnx.Param) else NON_TRAINABLE
             held = self.variable(collection, name, _first_value, variable)
             variable.set_value(held.value)
             if collection == NON_TRAINABLE:
                 statistics.append((held, variable))
+        nnx.update(module, nnx.from_flat_state(constants))
         (module.train if train else module.eval)()
         names = _names(module.__call__)
         if "rngs" in names:

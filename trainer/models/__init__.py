@@ -2,6 +2,17 @@
 
 from trainer.models.base import BaseModel, Metric
 from trainer.models.language import LanguageModel, TransformerLm
+from trainer.models.lora import Lora
+from trainer.models.pretrained import PretrainedLm
 from trainer.models.supervised import Classifier, Regressor
 
-__all__ = ["BaseModel", "Classifier", "LanguageModel", "Metric", "Regressor", "TransformerLm"]
+__all__ = [
+    "BaseModel",
+    "Classifier",
+    "LanguageModel",
+    "Lora",
+    "Metric",
+    "PretrainedLm",
+    "Regressor",
+    "TransformerLm",
+]

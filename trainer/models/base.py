@@ -12,6 +12,7 @@ from trainer.config import Params
 from trainer.core.errors import ConfigError
 from trainer.data import ExampleSpec
 from trainer.layers import BaseLayer
+from trainer.models.lora import Lora
 
 Batch = Mapping[str, jax.Array]
 
@@ -32,11 +33,21 @@ class Pretrained(NamedTuple):
 
 
 class BaseModel(BaseLayer):
-    """The root layer. It states metrics per example or token, and the framework averages them."""
+    """The root layer. It states metrics per example or token, and the framework averages them.
+
+    Attributes:
+        lora: Low-rank adapters, which are trained in place of the model's own variables.
+    """
+
+    lora: Params[Lora] | None = None
 
     def compute_metrics(self, batch: Batch, *, train: bool) -> Mapping[str, Metric]:
         """Returns the metrics by name. `learner.loss_name` picks the one to minimise."""
         raise ConfigError(f"{type(self).__name__} must define compute_metrics(batch, *, train).")
+
+    def predict(self, batch: Batch) -> jax.Array:
+        """Returns the outputs that `trainer predict` writes, for a batch of `inputs` alone."""
+        raise ConfigError(f"{type(self).__name__} must define predict(batch) for trainer predict.")
 
     @nn.nowrap
     def derive_metrics(self, means: Mapping[str, float]) -> Mapping[str, float]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from trainer.core.errors import ConfigError
 from trainer.core.weight_params import (
@@ -17,6 +18,7 @@ from trainer.core.weight_params import (
 )
 from trainer.layers.attention import CACHE
 from trainer.layers.base import SUMMARIES, Described
+from trainer.models import lora
 from trainer.models.base import BaseModel
 
 Variables = dict[str, jax.Array]
@@ -46,6 +48,7 @@ class ModelFunctions:
         model: The model.
         specs: The weight params of each variable, by path, in the order of their creation.
         statistics: The paths of the variables that a training step may give new values.
+        has_convolutions: Whether the model convolves, which XLA:CPU does slowly inside a loop.
     """
 
     def __init__(self, model: BaseModel, batch: Mapping[str, Any], precision: str) -> None:
@@ -55,7 +58,8 @@ class ModelFunctions:
         self._homes: dict[str, tuple[str, ...]] = {}
         self.specs: dict[str, WeightParams] = {}
         first: dict[tuple[str, ...], Any] = {}
-        jax.eval_shape(lambda: first.update(_leaves(self._init(jax.random.key(0)))))
+        traced = jax.make_jaxpr(lambda: first.update(_leaves(self._init(jax.random.key(0)))))()
+        self.has_convolutions = _uses(traced.jaxpr, jax.lax.conv_general_dilated_p)
         for home, leaf in first.items():
             path = "/".join(home[1:])
             if path in self._homes:
@@ -65,13 +69,26 @@ class ModelFunctions:
                 )
             self._homes[path], self.specs[path] = home, _describe(home[0], leaf)
         self.statistics = [p for p, home in self._homes.items() if home[0] not in _COLLECTIONS]
+        self._lora = None if model.lora is None else model.lora.Instantiate()
+        self._adapters = self._lora.adapter_specs(self.specs) if self._lora else {}
+        self.specs |= self._adapters
 
     def init(self, key: jax.Array) -> Variables:
         """Returns the first values."""
         first = _leaves(self._init(key))
+        values = {path: _unboxed(first[home]) for path, home in self._homes.items()}
+        values |= {path: lora.first_value(key, path, s) for path, s in self._adapters.items()}
+        return {path: value.astype(self.specs[path].dtype) for path, value in values.items()}
+
+    def cast_variables(self, variables: Variables) -> Variables:
+        """Merges adapters, and casts to the precision of the computation.
+
+        `apply` does so too. A loop of calls can do it once, before them.
+        """
+        exact = {NON_TRAINABLE, OVERWRITE_WITH_GRADIENT}
         return {
-            path: _unboxed(first[home]).astype(self.specs[path].dtype)
-            for path, home in self._homes.items()
+            path: self._cast(x) if exact.isdisjoint(self.specs[path].collections) else x
+            for path, x in (self._lora.merged(variables) if self._lora else variables).items()
         }
 
     def cast_inputs(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -98,14 +115,12 @@ class ModelFunctions:
             **keywords: Its keyword arguments. With `train=True` it may update statistics.
         """
         tree: dict[str, Any] = {CACHE: cache} if cache else {}
+        cast = self.cast_variables(variables)
         for path, home in self._homes.items():
             node = tree
             for name in home[:-1]:
                 node = node.setdefault(name, {})
-            is_plain = not {NON_TRAINABLE, OVERWRITE_WITH_GRADIENT} & {
-                *self.specs[path].collections
-            }
-            node[home[-1]] = self._cast(variables[path]) if is_plain else variables[path]
+            node[home[-1]] = cast[path]
         mutable = [] if cache is None else [CACHE]
         if keywords.get("train"):
             mutable += [SUMMARIES, *(name for name in tree if name not in _COLLECTIONS)]
@@ -147,6 +162,15 @@ def _leaves(tree: Any, keys: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]
             raise ConfigError(f"The variable {'/'.join(keys[1:])} must be an array, not a list.")
         return {}
     return {keys: tree}
+
+
+def _uses(jaxpr: Any, primitive: Any) -> bool:
+    """Tells whether a trace, or one nested in it, applies `primitive`."""
+    return any(
+        equation.primitive is primitive
+        or any(_uses(inner, primitive) for inner in jaxprs_in_params(equation.params))
+        for equation in jaxpr.eqns
+    )
 
 
 def _unboxed(leaf: Any) -> Any:

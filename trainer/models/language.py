@@ -32,7 +32,8 @@ class _PredictsTokens:
         return example.arrays["labels"].size
 
 
-def _require_tokens(model: BaseModel, example: ExampleSpec) -> None:
+def require_tokens(model: BaseModel, example: ExampleSpec) -> None:
+    """Refuses data that is not windows of tokens with a label for each."""
     require_labels(model, example, classes=True)
     inputs, labels = example.arrays["inputs"], example.arrays["labels"]
     if inputs.ndim != 1 or inputs.shape != labels.shape:
@@ -50,7 +51,7 @@ class TransformerLm(_PredictsTokens, BaseModel, Decoder):
 
     @nn.nowrap
     def fit_to_data(self, example: ExampleSpec) -> Params[Any]:
-        _require_tokens(self, example)
+        require_tokens(self, example)
         needed = {"vocab_size": example.num_classes or 0}
         if self.rotary is None:
             needed["max_len"] = example.arrays["inputs"].shape[0]
@@ -79,6 +80,15 @@ class TransformerLm(_PredictsTokens, BaseModel, Decoder):
     def logits(self, tokens: jax.Array, layout: Layout | None = None) -> jax.Array:
         """Returns [batch, time, vocab_size] for ids of shape [batch, time]."""
         return kernels.project(self(tokens, layout, train=False), self.output_matrix())
+
+    def next_logits(self, tokens: jax.Array, layout: Layout) -> jax.Array:
+        """Returns [batch, vocab_size]: the logits that follow the last of the tokens."""
+        return self(tokens, layout, train=False)[:, -1] @ self.output_matrix()
+
+    @nn.nowrap
+    def longest_input(self) -> int | None:
+        """Returns the most tokens that the model can take at once, if there is a limit."""
+        return self.max_len
 
 
 def _token_losses(hidden: jax.Array, matrix: jax.Array, labels: jax.Array) -> jax.Array:
@@ -111,7 +121,7 @@ class LanguageModel(_PredictsTokens, Classifier):
 
     @nn.nowrap
     def fit_to_data(self, example: ExampleSpec) -> Params[Any]:
-        _require_tokens(self, example)
+        require_tokens(self, example)
         return super().fit_to_data(example)
 
     def logits(self, tokens: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from trainer.config import Params, PositiveFloat, Range, template
+from trainer.config import Params, PositiveFloat, PositiveInt, Range, template
 from trainer.config.params import class_of, stored
 from trainer.config.schema import REQUIRED, fields_of
 from trainer.core.errors import ConfigError
@@ -45,6 +45,9 @@ class BaseNetworkModel(BaseModel):
                 f"{type(outputs).__name__}. For other results, subclass models.BaseModel."
             )
         return outputs
+
+    def predict(self, batch: Batch) -> jax.Array:
+        return self(batch["inputs"], train=False)
 
     @nn.nowrap
     def _fit_network(self, example: ExampleSpec, num_outputs: int) -> Params[Any]:
@@ -84,7 +87,7 @@ class Classifier(BaseNetworkModel):
         label_smoothing: The share of the target that is spread evenly over the classes.
     """
 
-    num_classes: int | None = None
+    num_classes: PositiveInt | None = None
     label_smoothing: Annotated[float, Range(at_least=0, below=1)] = 0.0
 
     @nn.nowrap

@@ -26,6 +26,13 @@ def load_variables(
     return _load(workdir, step, ema)[1]
 
 
+def read_variables(checkpoint: Checkpoint, ema: bool) -> dict[str, np.ndarray]:
+    """Returns a checkpoint's variables, or their averages, by path."""
+    names = variable_names(checkpoint, ema)
+    arrays = checkpoint.read_to_host(list(names.values()))
+    return {path: arrays[name] for path, name in names.items()}
+
+
 def variable_names(checkpoint: Checkpoint, ema: bool) -> dict[str, str]:
     """Returns the name under which each variable, or its average, is stored."""
     stored = [name.partition("/") for name in checkpoint.shapes]
@@ -60,9 +67,7 @@ def _load(
     workdir: str | os.PathLike[str], step: int | None, ema: bool
 ) -> tuple[int, dict[str, np.ndarray]]:
     def read(checkpoint: Checkpoint) -> tuple[int, dict[str, np.ndarray]]:
-        names = variable_names(checkpoint, ema)
-        arrays = checkpoint.read_to_host(list(names.values()))
-        return checkpoint.manifest.step, {path: arrays[name] for path, name in names.items()}
+        return checkpoint.manifest.step, read_variables(checkpoint, ema)
 
     return Workdir.existing(workdir).store.load(read, step)[0]
 

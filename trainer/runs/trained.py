@@ -12,6 +12,7 @@ from trainer.checkpoints.sources import Checkpoint
 from trainer.config import Params, dumping
 from trainer.core import processes
 from trainer.core.errors import ConfigError
+from trainer.data import Table
 from trainer.models.functions import Variables
 from trainer.partitioning import BATCH_AXES, Mesh
 from trainer.runs import changes, devices, loading, metrics
@@ -30,9 +31,21 @@ class Trained:
     variables: Variables
     checkpoint: Checkpoint
 
+    def check_encoding(self) -> None:
+        """Refuses another training table, which would standardize and number inputs otherwise."""
+        data, saved = self.program.data, self.checkpoint.manifest.run
+        if isinstance(data, Table) and data.fingerprint() != saved["data_fingerprint"]:
+            raise data.invalid(
+                "path",
+                "does not give the rows that the model trained on, whose means, deviations and "
+                "categories encode its inputs. Point it at that table. To evaluate another, add "
+                "data.eval_paths.NAME=FILE.",
+            )
+
     def evaluate(self) -> dict[str, Any]:
         """Returns the step and the metrics of every eval set, by their full names."""
         step = self.checkpoint.manifest.step
+        self.check_encoding()
         evaluator = processes.together(lambda: Evaluator(self.program))
         result: dict[str, Any] = {"step": step}
         for row in evaluator.run(self.variables, step, lambda: False) or []:
@@ -40,6 +53,13 @@ class Trained:
             result |= {"split": split} if split == "eval" else {}
             result |= {metrics.full_name(split, k): v for k, v in row.items() if k != "step"}
         return result
+
+
+def saved_params(checkpoint: Checkpoint) -> Params[Experiment]:
+    """Returns the config that a checkpoint was saved with, with its length in steps."""
+    saved = checkpoint.manifest.run
+    params = loading.from_yaml(saved["config"], str(checkpoint.folder))
+    return params.Set(num_steps=saved["settings"]["num_steps"], num_epochs=None)
 
 
 def load_trained(
@@ -53,8 +73,7 @@ def load_trained(
 
     def load(checkpoint: Checkpoint) -> Trained:
         saved = checkpoint.manifest.run
-        params = loading.from_yaml(saved["config"], str(checkpoint.folder))
-        params.Set(num_steps=saved["settings"]["num_steps"], num_epochs=None)
+        params = saved_params(checkpoint)
         program = processes.together(lambda: Program(_for_these_devices(params, overrides)))
         settings = dumping.to_plain(program.experiment.params)
         changes.check_model(
