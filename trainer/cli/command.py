@@ -1,7 +1,9 @@
 """What the commands share: absl flags, help, and the split of their other arguments."""
 
+import logging
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -70,3 +72,15 @@ def define_ema(values: flags.FlagValues) -> None:
 def stay_on_cpu() -> None:
     """Keeps a command that only reads files off the accelerators, which a live run may hold."""
     os.environ["JAX_PLATFORMS"] = "cpu"
+
+
+def quiet_libraries() -> None:
+    """Hides the libraries' own logs and deprecations, unless `TRAINER_VERBOSE` is set."""
+    if os.environ.get("TRAINER_VERBOSE"):
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    for name in ("absl", "asyncio", "jax"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    # A cache entry that a kill cut short is compiled again, which needs no comment.
+    warnings.filterwarnings("ignore", ".*persistent compilation cache")

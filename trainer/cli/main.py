@@ -1,21 +1,19 @@
 """Picks the command, reads its flags, and turns errors into exit statuses."""
 
 import importlib
-import logging
 import os
 import signal
 import sys
 import traceback
-import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from trainer.cli import children, jobs
 from trainer.cli import command as command_lib
-from trainer.cli import jobs
 from trainer.core.errors import ConfigError, RunError, suggest
 from trainer.runs.signals import SIGNALS, exit_at_once
 
-COMMANDS = ("train", "show", "list", "plan", "eval", "export", "checkpoints")
+COMMANDS = ("train", "show", "list", "plan", "eval", "generate", "predict", "export", "checkpoints", "sweep", "report")
 
 
 def main() -> NoReturn:
@@ -23,7 +21,8 @@ def main() -> NoReturn:
     # Until the loop takes these signals over, there is nothing to save.
     for number in SIGNALS:
         signal.signal(number, exit_at_once)
-    _quiet_libraries()
+    children.follow_parent()
+    command_lib.quiet_libraries()
     status, can_say_goodbye = 0, True
     try:
         status = _run(sys.argv[1:]) or 0
@@ -75,15 +74,3 @@ def _overview() -> str:
             "`trainer COMMAND --help` says more.",
         ]
     )
-
-
-def _quiet_libraries() -> None:
-    """Hides the libraries' own logs and deprecations, unless `TRAINER_VERBOSE` is set."""
-    if os.environ.get("TRAINER_VERBOSE"):
-        return
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    for name in ("absl", "asyncio", "jax"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", category=DeprecationWarning)
-    # A cache entry that a kill cut short is compiled again, which needs no comment.
-    warnings.filterwarnings("ignore", ".*persistent compilation cache")

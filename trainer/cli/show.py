@@ -11,23 +11,35 @@ Example:
 from absl import flags
 
 from trainer.cli import command
+from trainer.core.errors import ConfigError
 
 
 def define_flags(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool(
+        "changed", False, "Print only what differs from the defaults, and where it was set.", values
+    )
+    flags.DEFINE_bool("docs", False, "Print each param's type and meaning.", values)
     flags.DEFINE_bool("batch", False, "Print the first batch as the model will see it.", values)
 
 
 def run(words: list[str], values: flags.FlagValues) -> None:
     config, *overrides = command.positional(words, "CONFIG", overrides=True)
+    if len(views := [f"--{name}" for name in values if values[name].value]) > 1:
+        raise ConfigError(f"{' and '.join(views)} print different things. Give one at a time.")
     command.stay_on_cpu()
     import numpy as np
 
-    from trainer.config import dumping
+    from trainer.config import describing, dumping
     from trainer.runs.experiment import build_experiment
     from trainer.runs.loading import load_config
 
-    experiment = build_experiment(load_config(config, *overrides))
-    if values.batch:
+    params = load_config(config, *overrides)
+    experiment = build_experiment(params)
+    if values.changed:
+        print(describing.changed(params, experiment.params), end="")
+    elif values.docs:
+        print(describing.documented(experiment.params), end="")
+    elif values.batch:
         data = experiment.data.Instantiate()
         print(data.describe(data.train_batch(experiment.seed, np.arange(experiment.batch_size))))
     else:

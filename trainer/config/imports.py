@@ -57,10 +57,8 @@ def find_class(name: str, base: type, path: str) -> Any:
     if ":" not in name:
         known = built_in_classes(base)
         if name not in known:
-            raise ConfigError(
-                f"{path} has no built-in type {name!r}. {suggest(name, known)} "
-                "A class of your own is file.py:Class or package.module:Class."
-            )
+            problem = f"{path} has no built-in type {name!r}. {suggest(name, known)}".strip()
+            raise ConfigError(f"{problem} Name your own as file.py:Class or package.module:Class.")
         return known[name]
     try:
         cls = load_object(name)

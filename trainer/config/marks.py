@@ -48,7 +48,7 @@ class Range(Mark):
 
     def __str__(self) -> str:
         bounds = {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
-        return " and ".join(f"{word.replace('_', ' ')} {bound:g}" for word, bound in bounds.items())
+        return " and ".join(f"{word.replace('_', ' ')} {bound}" for word, bound in bounds.items())
 
     def apply(self, value: Any, path: str) -> Any:
         if (

@@ -80,15 +80,17 @@ class Params(fdl.Config[T]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Params) and _identity(self) == _identity(other)
 
-    # Fiddle's configs iterate over positional arguments, so `nn.jit` would take any two for equal.
-    __iter__ = None
-
     def _store(self, name: str, value: Any) -> None:
         super().__setattr__(name, _adopted(value, self, name))
 
 
+@dataclasses.dataclass(init=False, repr=False, eq=False)
 class FrozenParams(Params[T]):
     """The Params of a built object: resolved, immutable and hashable."""
+
+    # `nn.jit` tells two modules apart by dataclass fields. It takes any two plain Fiddle configs
+    # for equal, and would reuse the wrong trace.
+    _fingerprint: Any = property(lambda self: _identity(self))
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise ConfigError(f"{path_of(self, name)} is frozen. Change a Copy() of the Params.")
@@ -119,10 +121,13 @@ def field_of(params: Params[Any], name: str) -> Field:
     """Returns the declaration of a field, and refuses an unknown name."""
     fields = fields_of(class_of(params))
     if name not in fields:
+        # The name may be right, and at the wrong depth.
+        elsewhere = [
+            path_of(p, name) for p in walk(_root(params)) if name in fields_of(class_of(p))
+        ]
+        hint = f"Did you mean {' or '.join(elsewhere[:3])}?" if elsewhere else suggest(name, fields)
         owner = class_of(params).__name__
-        raise UnknownParam(
-            f"{path_of(params, name)} is not a param of {owner}. {suggest(name, fields)}"
-        )
+        raise UnknownParam(f"{path_of(params, name)} is not a param of {owner}. {hint}")
     return fields[name]
 
 
@@ -190,6 +195,10 @@ def build(params: Params[T], **extra: Any) -> T:
     return instance
 
 
+def _root(params: Params[Any]) -> Params[Any]:
+    return _root(vars(params)["_place"][0]) if "_place" in vars(params) else params
+
+
 def _rebuild(kind: Any, source: Params[T], arguments: Mapping[str, Any]) -> Any:
     _, metadata = source.__flatten__()
     rebuilt = kind.__unflatten__((), metadata._replace(argument_names=()))
@@ -255,9 +264,6 @@ def _resolved(params: Params[Any], name: str, pending: tuple[str, ...]) -> Any:
         cycle = " -> ".join([*pending[pending.index(path) :], path])
         raise _BadReference(f"These references form a cycle: {cycle}. Give one of them a value.")
     pending = (*pending, path)
-    root = params
-    while "_place" in vars(root):
-        root = vars(root)["_place"][0]
 
     def resolve(leaf: Any) -> Any:
         if isinstance(leaf, Params) and not isinstance(leaf, FrozenParams):
@@ -265,7 +271,7 @@ def _resolved(params: Params[Any], name: str, pending: tuple[str, ...]) -> Any:
         if not isinstance(leaf, Ref):
             return leaf
         try:
-            return leaf.evaluate(lambda keys: _look_up(root, keys, pending))
+            return leaf.evaluate(lambda keys: _look_up(_root(params), keys, pending))
         except _BadReference:
             raise
         except ConfigError as error:

@@ -13,7 +13,7 @@ import numpy as np
 from trainer.core import processes
 from trainer.core.background import in_background
 from trainer.core.errors import ConfigError, DataError
-from trainer.runs import steps
+from trainer.runs import metrics, steps
 from trainer.runs.program import Program
 from trainer.runs.steps import Report
 
@@ -79,6 +79,11 @@ class Repeated:
         with self._program.in_mesh():
             lowered = self.traced.lower()
         return in_background(lambda: lowered.compile(compiler_options(self._program)))
+
+    def metric_names(self) -> list[str]:
+        """Returns the names of the model's metrics, derived ones included."""
+        sums = self.report.unflatten([0.0] * self.report.num_leaves).sums
+        return list(metrics.means({name: [0.25, 1.0] for name in sums}, self._program.model.model))
 
     def start(self, state: Any, block: Block, count: int) -> tuple[Any, jax.Array]:
         """Starts `count` steps. Returns the next state, and a table for `reports`."""

@@ -30,8 +30,7 @@ class Evaluator:
 
     def metric_names(self) -> list[str]:
         """Returns the full name of every metric that an evaluation gives."""
-        sums = self._step.report.unflatten([1.0] * self._step.report.num_leaves).sums
-        names = metrics.means({name: [0.25, 1.0] for name in sums}, self._program.model.model)
+        names = self._step.metric_names()
         return [metrics.full_name(split, name) for split in self._splits for name in names]
 
     def run(

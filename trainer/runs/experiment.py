@@ -5,16 +5,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from trainer import config
 from trainer.checkpoints.retention import Checkpointing
-from trainer.config import Configurable, NonNegativeInt, Params, PositiveInt, Range, template
+from trainer.config import Configurable, Params, PositiveFloat, PositiveInt, Range, template
 from trainer.config.params import freeze
 from trainer.data import BaseData
 from trainer.learners import Learner, LossScale
-from trainer.models import BaseModel
+from trainer.models import BaseModel, lora
 from trainer.partitioning import Mesh
 from trainer.runs.callbacks import BaseCallback
 from trainer.runs.early_stopping import EarlyStopping
+from trainer.runs.generating import Samples  # noqa: F401 (configs find it by name)
 from trainer.runs.recovery import Recovery
 from trainer.runs.warm_start import InitFrom
 from trainer.writers import BaseWriter, TensorBoard
@@ -39,6 +39,7 @@ class Experiment(Configurable):
         deterministic: Whether to use only GPU kernels that repeat bit for bit, which are slower.
             CPUs and TPUs always do.
         compiler_options: XLA's options for the step, by name.
+        peak_flops: One device's peak FLOP/s, to log `mfu` on hardware whose peak is not built in.
         model: What is trained.
         data: What it is trained on.
         learner: How gradients change the variables.
@@ -52,8 +53,8 @@ class Experiment(Configurable):
     """
 
     seed: Annotated[int, Range(at_least=0, below=2**31)] = 0
-    num_steps: Annotated[NonNegativeInt, Range(below=2**31)] | None = 1000
-    num_epochs: config.PositiveFloat | None = None
+    num_steps: Annotated[int, Range(at_least=0, below=2**31)] | None = 1000
+    num_epochs: PositiveFloat | None = None
     batch_size: PositiveInt = 32
     microbatches: PositiveInt = 1
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -64,6 +65,7 @@ class Experiment(Configurable):
     eval_ema: bool = False
     deterministic: bool = False
     compiler_options: Mapping[str, Any] | None = None
+    peak_flops: PositiveFloat | None = None
     model: Params[BaseModel]
     data: Params[BaseData]
     learner: Params[Learner] = template(Learner)
@@ -98,13 +100,20 @@ class Experiment(Configurable):
                     part.Instantiate()
 
 
+def resolve_without_data(params: Params[Experiment]) -> Params[Experiment]:
+    """Resolves and checks every reference, with a stand-in for a length that is given in epochs."""
+    return freeze(params.Copy().Set(num_steps=10**6) if params.num_steps is None else params)
+
+
 def build_experiment(params: Params[Experiment]) -> Experiment:
     """Builds an experiment, with the settings that follow from others filled in."""
     params = params.Copy()
     if params.num_epochs is not None and params.num_steps is None:
-        known = freeze(params.Copy().Set(num_steps=0))
+        known = resolve_without_data(params)
         examples = known.num_epochs * known.data.Instantiate().epoch_size()
         params.Set(num_steps=math.ceil(examples / known.batch_size), num_epochs=None)
     if params.precision == "float16" and params.learner.loss_scale is None:
         params.learner.loss_scale = LossScale.Params()
+    if "model" in params.__arguments__ and params.model.lora is not None:
+        lora.train_adapters(params.learner)
     return params.Instantiate()

@@ -36,6 +36,8 @@ class Job:
         self.callbacks = [callback.Instantiate() for callback in experiment.callbacks]
         for callback in self.callbacks:
             callback._prepare(program)
+        for writer in experiment.writers:
+            writer.Instantiate().check()
         self.best = None
         if self.evaluator and experiment.checkpoint.keep_best:
             policy, known = experiment.checkpoint.Instantiate(), self.evaluator.metric_names()

@@ -1,5 +1,6 @@
 """Turns CONFIG and its overrides into an experiment's Params."""
 
+import difflib
 import hashlib
 import inspect
 import json
@@ -9,15 +10,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.config import Params, dumping, imports, marks, overrides, syntax
-from trainer.config.params import class_of, freeze
+from trainer.config.params import class_of
 from trainer.config.syntax import Block, Setting, Text
 from trainer.core.errors import ConfigError, suggest
 from trainer.runs.bundled import bundled_configs
-from trainer.runs.experiment import Experiment, build_experiment
+from trainer.runs.experiment import Experiment, build_experiment, resolve_without_data
 from trainer.runs.workdir import Workdir
 
 # These don't change what is learned, so they don't make a new run.
-_NOT_IN_HASH = ("mesh", "log_every", "eval_every", "eval_examples", "checkpoint", "writers")
+_NOT_IN_HASH = (
+    "mesh",
+    "log_every",
+    "eval_every",
+    "eval_examples",
+    "checkpoint",
+    "writers",
+    "peak_flops",
+)
 
 
 def load_config(config: str | os.PathLike[str], *overrides: str) -> Params[Experiment]:
@@ -29,7 +38,7 @@ def load_config(config: str | os.PathLike[str], *overrides: str) -> Params[Exper
         *overrides: Settings such as `"learner.optimizer.learning_rate=3e-4"`.
     """
     params = with_overrides(_load(os.fspath(config), ()), overrides)
-    freeze(params.Copy().Set(num_steps=0) if params.num_steps is None else params)
+    resolve_without_data(params)
     return params
 
 
@@ -94,6 +103,9 @@ def _load(config: str, bases: tuple[Path, ...]) -> Params[Experiment]:
 
 def _from_block(block: Block, bases: tuple[Path, ...]) -> Params[Experiment]:
     params = Experiment.Params()
+    for setting in block.settings:
+        if setting.key != "base" and difflib.get_close_matches(setting.key, ["base"], cutoff=0.7):
+            raise ConfigError(f"{setting.origin}: there is no {setting.key!r}. Did you mean base?")
     for index, base in enumerate(s for s in block.settings if s.key == "base"):
         if index or not isinstance(base.value, Text):
             raise ConfigError(

@@ -16,7 +16,7 @@ def parse_span(text: str | None, num_steps: int) -> tuple[int, int] | None:
     match = re.fullmatch(r"([0-9]+):([0-9]+)", text)
     if not match or not int(match[1]) < int(match[2]) <= num_steps:
         raise ConfigError(
-            f"--profile must be A:B, with steps A < B <= {num_steps}, as in 10:20, but got {text!r}."
+            f"--profile must be A:B, with A < B <= {num_steps}, as in 10:20, but got {text!r}."
         )
     return int(match[1]), int(match[2])
 

@@ -4,8 +4,25 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+import jax
+
+from trainer.runs import costs
 from trainer.runs.dispatch import Feed
 from trainer.runs.program import Program
+
+# The makers' dense bfloat16 FLOP/s, by the start of JAX's name for the device. The first fit wins.
+_PEAKS = {
+    "NVIDIA A100": 312e12,
+    "NVIDIA H100 PCIe": 756e12,
+    "NVIDIA H100 NVL": 835e12,
+    "NVIDIA H200 NVL": 835e12,
+    "NVIDIA H100": 989e12,
+    "NVIDIA H200": 989e12,
+    "TPU v4": 275e12,
+    "TPU v5 lite": 197e12,
+    "TPU v5": 459e12,
+    "TPU v6 lite": 918e12,
+}
 
 
 class Speedometer:
@@ -13,9 +30,15 @@ class Speedometer:
 
     def __init__(self, program: Program, feed: Feed) -> None:
         self._feed = feed
-        self._units = {"steps": 1, "examples": program.experiment.batch_size}
+        batch_size = program.experiment.batch_size
+        # What each step adds to a rate.
+        self._per_step: dict[str, float] = {"steps_per_sec": 1, "examples_per_sec": batch_size}
         if tokens := program.model.model.tokens_per_example(program.example):
-            self._units["tokens"] = program.experiment.batch_size * tokens
+            self._per_step["tokens_per_sec"] = batch_size * tokens
+        kind = jax.devices()[0].device_kind
+        known = (peak for name, peak in _PEAKS.items() if kind.startswith(name))
+        if peak := program.experiment.peak_flops or next(known, None):
+            self._per_step["mfu"] = costs.model_flops(program) / (peak * jax.device_count())
         self._restart()
 
     def add(self, steps: int) -> None:
@@ -30,10 +53,10 @@ class Speedometer:
     def read(self) -> dict[str, float]:
         """Returns the rates since the last reading."""
         seconds = time.perf_counter() - self._started
-        rates = {f"{unit}_per_sec": n * self._steps / seconds for unit, n in self._units.items()}
+        rates = {name: amount * self._steps / seconds for name, amount in self._per_step.items()}
         rates["input_wait_share"] = (self._feed.waited - self._waited) / seconds
         self._restart()
-        return {name: round(rate, 4) for name, rate in rates.items()}
+        return {name: float(f"{rate:.5g}") for name, rate in rates.items()}
 
     def _restart(self) -> None:
         self._started, self._steps, self._waited = time.perf_counter(), 0, self._feed.waited

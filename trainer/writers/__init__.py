@@ -2,5 +2,6 @@
 
 from trainer.writers.base import BaseWriter
 from trainer.writers.tensorboard import TensorBoard
+from trainer.writers.wandb import WandB
 
-__all__ = ["BaseWriter", "TensorBoard"]
+__all__ = ["BaseWriter", "TensorBoard", "WandB"]

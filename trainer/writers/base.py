@@ -11,6 +11,9 @@ from trainer.writers.jsonl import Row
 class BaseWriter(Configurable):
     """Receives each metrics row, in the one process that writes the logs."""
 
+    def check(self) -> None:
+        """May refuse to start, by raising `ConfigError`. It runs before the workdir changes."""
+
     def open(self, workdir: Path, config: Mapping[str, Any], rows: Sequence[Row]) -> None:
         """Starts or restarts the log. It is called at each launch, and again after a rollback.
 

@@ -5,7 +5,8 @@ from typing import Any, Self
 from trainer.core import console
 from trainer.writers.jsonl import Row
 
-_NOT_SHOWN = ("step", "split", "examples_per_sec", "input_wait_share")
+_NOT_SHOWN = ("step", "split", "examples_per_sec")
+_SHOWN_FROM = {"skipped_steps": 1, "input_wait_share": 0.1}
 
 
 class Display:
@@ -50,9 +51,13 @@ class Display:
         values = [
             f"{name} {format_value(value)}"
             for name, value in row.items()
-            if name not in _NOT_SHOWN and "/" not in name and (value or name != "skipped_steps")
+            if name not in _NOT_SHOWN and "/" not in name and not _is_unremarkable(name, value)
         ]
         console.say(f"step {row['step']:>{width}}  {row['split']:<5}  " + "  ".join(values))
+
+
+def _is_unremarkable(name: str, value: Any) -> bool:
+    return name in _SHOWN_FROM and value < _SHOWN_FROM[name]
 
 
 def format_value(value: Any) -> str:

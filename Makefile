@@ -1,0 +1,52 @@
+# Each target sets up what it needs in $(VENV). Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+VENV ?= .venv
+PEERS ?= .venv-peers
+BIN := $(VENV)/bin
+
+.PHONY: train test lint docs drill slurm bench compare-hf
+
+train: $(VENV)/.installed
+	$(BIN)/trainer train tiny_lm $(ARGS)
+
+test: $(VENV)/.installed-test
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/make_params.py > docs/params.md
+
+drill: $(VENV)/.installed
+	$(BIN)/python benchmarks/drill.py $(ARGS)
+
+slurm: $(VENV)/.installed
+	PYTHON=$(abspath $(BIN))/python bash deploy/try_slurm.sh
+
+bench: $(VENV)/.installed $(PEERS)/.installed
+	$(BIN)/python benchmarks/bench.py --peers $(PEERS)/bin/python $(ARGS)
+
+compare-hf: $(PEERS)/.installed
+	$(PEERS)/bin/python benchmarks/compare_transformers.py $(ARGS)
+
+$(VENV)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed." >&2; exit 2; }
+	$(PYTHON) -m venv $(@D)
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	@touch $@ $(VENV)/.installed
+
+# PyTorch, Keras and transformers, which the product never needs, have an environment of their own.
+$(PEERS)/.installed: pyproject.toml benchmarks/peers.txt | $(PEERS)/pyvenv.cfg
+	$(PEERS)/bin/python -m pip install -q -e ".[hf]" -r benchmarks/peers.txt
+	@touch $@

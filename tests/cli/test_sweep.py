@@ -1,0 +1,60 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests import helpers
+from trainer import ConfigError
+from trainer.runs import sweeping
+
+RATE = "learner.optimizer.learning_rate"
+
+
+def test_a_grid_has_every_combination_and_lists_take_brackets():
+    found = sweeping.grid(["a=[1,2],[3]", r"b=x\d{1,2},${c}"])
+
+    assert [tuple(point.values()) for point in found] == [
+        ("[1,2]", r"x\d{1,2}"),
+        ("[1,2]", "${c}"),
+        ("[3]", r"x\d{1,2}"),
+        ("[3]", "${c}"),
+    ]
+
+
+@pytest.mark.parametrize("axes", [["seed"], ["seed="], ["seed=1,,2"], ["seed=1", "seed=2"]])
+def test_a_malformed_grid_is_refused(axes):
+    with pytest.raises(ConfigError, match="--over"):
+        sweeping.grid(axes)
+
+
+def test_a_bad_point_stops_the_sweep_before_any_starts():
+    words = [word for word in helpers.small_lm() if "num_heads" not in word]
+
+    result = helpers.cli("sweep", *words, "--over", "model.num_heads=2,3", status=2)
+
+    assert "Point 1 (model.num_heads=3)" in result.stderr
+    assert os.listdir() == ["text.txt"]
+
+
+def test_a_sweep_outlives_a_crash_resumes_and_ranks():
+    Path("crash.py").write_text(
+        "import os, trainer\n"
+        "class Crash(trainer.BaseCallback):\n"
+        "    def __call__(self, run):\n"
+        "        if 'rate=0.1-' in run.workdir.name and not os.path.exists('mended'):\n"
+        "            os._exit(9)\n"
+    )
+    words = ["sweep", *helpers.small_lm("callbacks=crash.py:Crash"), "--workdir", "grid"]
+    words += ["--over", f"{RATE}=0.1,1e-3"]
+
+    table = [line.split() for line in helpers.cli(*words, status=1).stdout.splitlines()]
+    assert [(row[2], row[5]) for row in table[1:]] == [("1e-3", "done"), ("0.1", "failed")]
+
+    Path("mended").touch()
+    assert len(helpers.cli(*words, "--index", 0).stdout.splitlines()) == 2
+    result = helpers.cli(*words)
+
+    table = [line.split() for line in result.stdout.splitlines()[1:]]
+    losses = [helpers.rows(row[-1], "eval")[-1]["loss"] for row in table]
+    assert result.stderr.count("Already finished") == 2
+    assert [float(row[3]) for row in table] == pytest.approx(sorted(losses), rel=1e-3)

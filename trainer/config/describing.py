@@ -1,0 +1,91 @@
+"""Params explained: which differ from the defaults, where they were set, and what they mean."""
+
+import inspect
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.config import dumping, field_types, imports
+from trainer.config.params import Params, class_of, origin_of, path_of, stored, walk
+from trainer.config.refs import Ref
+from trainer.config.schema import REQUIRED, Field, fields_of
+
+
+def changed(params: Params[Any], resolved: Params[Any]) -> str:
+    """Returns a line for each value that is not its default, with the place that set it.
+
+    Args:
+        params: The config as it was given.
+        resolved: The same config, frozen.
+    """
+    values = dict(dumping.flat_items(dumping.to_plain(resolved)))
+    entries = list(_changes(params, values))
+    width = min(max((len(setting) for setting, _ in entries), default=0), 72)
+    return "".join(f"{setting:<{width}}  # {note}\n" for setting, note in entries)
+
+
+def documented(params: Params[Any]) -> str:
+    """Returns each param of a config with its value, its type and its meaning."""
+    parts = []
+    for node in walk(params):
+        cls = class_of(node)
+        parts.append(
+            f"# {cls.__name__} at {path_of(node) or 'the root'}. {summary_of(cls)}".strip()
+        )
+        for name, field in shown_fields(cls).items():
+            text = f"{field.doc} [{type_text(field)}]".strip()
+            parts.append(f"{path_of(node, name)}: {value_text(stored(node, name))}")
+            parts.append(textwrap.fill(text, 100, initial_indent="    ", subsequent_indent="    "))
+        parts.append("")
+    return "\n".join(parts)
+
+
+def shown_fields(cls: Any) -> dict[str, Field]:
+    """Returns a class's fields, less the `name` that Flax gives to any module."""
+    return {n: f for n, f in fields_of(cls).items() if n != "name" or f.doc}
+
+
+def summary_of(cls: Any) -> str:
+    """Returns the first paragraph of a class's own docstring."""
+    text = inspect.cleandoc(cls.__doc__ or "").partition("\n\n")[0]
+    return "" if text.startswith(f"{cls.__name__}(") else " ".join(text.split())
+
+
+def type_text(field: Field) -> str:
+    """Says what a field takes. For Params, it lists the built-in classes that fit."""
+    kind = field.type.items[0] if isinstance(field.type, field_types.Items) else field.type
+    if not isinstance(kind, field_types.Template) or kind.base is object:
+        return str(field.type)
+    return f"{field.type}: {', '.join(sorted(imports.built_in_classes(kind.base)))}".rstrip(": ")
+
+
+def value_text(value: Any) -> str:
+    """Writes a value on one line, and Params by their class alone."""
+    if value is REQUIRED:
+        return "(not set)"
+    if isinstance(value, Params):
+        return imports.name_of(class_of(value)) or class_of(value).__name__
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(value_text, value))}]"
+    if isinstance(field_types.from_hint(type(value)), field_types.Record) and not isinstance(
+        value, Ref
+    ):
+        value = vars(value)
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {value_text(item)}' for key, item in value.items())}}}"
+    return (callable(value) and imports.name_of(value)) or dumping.to_text(value)
+
+
+def _changes(params: Params[Any], values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, field in fields_of(class_of(params)).items():
+        value, path = stored(params, name), path_of(params, name)
+        if value_text(value) != value_text(field.default_value()):
+            origin = origin_of(params, name) or "the parent's default"
+            if isinstance(value, Ref) and path in values:
+                yield f"{path}: {value_text(values[path])}", f"{value}, {origin}"
+            else:
+                yield f"{path}: {value_text(value)}", origin
+        items = value.values() if isinstance(value, dict) else value
+        for child in items if isinstance(value, list | tuple | dict) else [value]:
+            if isinstance(child, Params):
+                yield from _changes(child, values)

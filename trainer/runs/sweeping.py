@@ -1,0 +1,137 @@
+"""A grid of experiments: its points, their checks, and their ranking."""
+
+import contextlib
+import dataclasses
+import io
+import itertools
+import json
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.config import syntax
+from trainer.core.errors import ConfigError, some, suggest
+from trainer.writers import jsonl
+from trainer.writers.display import format_value
+
+MARKER = ".trainer-sweep"
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """One experiment of a grid.
+
+    Attributes:
+        values: Its value of each swept param, as text.
+        folder: The name of its workdir.
+        metric: The full name of the metric that ranks it.
+        mode: Whether that metric's `min` or `max` is best.
+    """
+
+    values: dict[str, str]
+    folder: str
+    metric: str
+    mode: str
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{path}={value}" for path, value in self.values.items()]
+
+
+def grid(axes: Sequence[str]) -> list[dict[str, str]]:
+    """Returns every combination of `path=a,b,c` words. The last one varies fastest."""
+    choices: dict[str, list[str]] = {}
+    for axis in axes:
+        path, _, text = axis.partition("=")
+        if path in choices:
+            raise ConfigError(f"--over names {path} twice. Give all its values in one --over.")
+        choices[path] = [item.value for item in syntax.split_items(f"[{text}]")]
+        if not path or not choices[path] or not all(choices[path]):
+            raise ConfigError(
+                f"--over {axis} needs a param and its values, as in --over seed=0,1,2."
+            )
+    return [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
+
+
+def check_folder(folder: Path) -> None:
+    """Refuses a folder that holds something other than a sweep."""
+    if folder.exists() and not folder.is_dir():
+        raise ConfigError(f"{folder} is a file. Choose another --workdir.")
+    found = sorted(path.name for path in folder.glob("*"))
+    if found and MARKER not in found:
+        raise ConfigError(
+            f"{folder} holds other things ({some(found)}), not a sweep, so nothing was written "
+            "there. Choose a new or empty folder with --workdir."
+        )
+
+
+def checked_points(
+    config: str,
+    overrides: Sequence[str],
+    combinations: Sequence[dict[str, str]],
+    metric: str | None,
+    mode: str | None,
+) -> list[Point]:
+    """Checks each point as `train` would, on this process's devices, and names its workdir."""
+    from trainer.runs import loading, metrics
+    from trainer.runs.job import Job
+
+    points: dict[str, Point] = {}
+    for index, values in enumerate(combinations):
+        words = [f"{path}={value}" for path, value in values.items()]
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):  # Its notices come when it runs.
+                job = Job(loading.load_config(config, *overrides, *words))
+            known = [*(job.evaluator.metric_names() if job.evaluator else ())]
+            known += [f"train/{name}" for name in job.step.metric_names()]
+            loss = job.program.learner.loss_name
+            metric = (metric or (loss if loss in known else known[0])).removeprefix("eval/")
+            if metric not in known:
+                raise ConfigError(f"--metric {metric} is not measured. {suggest(metric, known)}")
+            init_from = job.program.experiment.init_from
+            if init_from is not None and not Path(init_from.path).exists():
+                raise init_from.Instantiate().invalid("path", "does not exist.")
+        except ConfigError as error:
+            raise ConfigError(f"Point {index} ({' '.join(words)}): {error}") from None
+        mode = mode or metrics.better_mode(metric)
+        if mode is None:
+            raise ConfigError(
+                f"--metric {metric} could be best low or high. Add --mode min or max."
+            )
+        label = ",".join(f"{path.rpartition('.')[2]}={value}" for path, value in values.items())
+        name = re.sub(r"[^\w.,=+-]+", "_", label)[:120].lstrip(".-")
+        folder = loading.default_workdir(name, job.program.params).name
+        point, key = Point(values, folder, metric, mode), json.dumps(job.identity["settings"])
+        if key in points:
+            twin = " ".join(points[key].overrides)
+            raise ConfigError(f"{twin} and {' '.join(words)} are the same experiment. Drop one.")
+        points[key] = point
+    return list(points.values())
+
+
+def ranking(points: dict[int, Point], failures: dict[int, int], folder: Path) -> str:
+    """Returns a table of points by index, best first, by the last value of their metric."""
+    first = next(iter(points.values()))
+    split, _, name = first.metric.rpartition("/")
+    entries = []
+    for index, point in points.items():
+        rows = jsonl.read(folder / point.folder / "metrics.jsonl")
+        last = next((row for row in reversed(rows) if row.get("split") == (split or "eval")), {})
+        value = last.get(name)
+        cost = math.inf if value is None else value if first.mode == "min" else -value
+        status = f"failed ({failures[index]})" if index in failures else "done"
+        shown = "-" if value is None else format_value(value)
+        cells = [
+            index,
+            *point.values.values(),
+            shown,
+            last.get("step", "-"),
+            status,
+            folder / point.folder,
+        ]
+        entries.append(((index in failures, cost, index), [str(cell) for cell in cells]))
+    table = [["rank", "index", *first.values, first.metric, "step", "status", "workdir"]]
+    table += [[str(rank), *cells] for rank, (_, cells) in enumerate(sorted(entries), 1)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
