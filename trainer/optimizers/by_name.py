@@ -55,7 +55,13 @@ class Optax(BaseOptimizer):
         return self._has_own_decay or super().decays_variable(spec)
 
     def _get_raw_grad_transformation(self, lr: optax.Schedule) -> optax.GradientTransformation:
-        return _factories()[self.name](learning_rate=lr(0), **self.args)
+        rule = _factories()[self.name](learning_rate=lr(0), **self.args)
+
+        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+            changes, state = rule.update(_as_optax_masks(grads), state, _as_optax_masks(params))
+            return jax.tree.unflatten(jax.tree.structure(grads), jax.tree.leaves(changes)), state
+
+        return optax.GradientTransformation(lambda tree: rule.init(_as_optax_masks(tree)), update)
 
     @property
     def _has_own_decay(self) -> bool:
@@ -101,6 +107,14 @@ class Optax(BaseOptimizer):
         raise self.invalid(
             "name", f"cannot run on gradients and variables alone, with args={self.args}: {problem}"
         )
+
+
+def _as_optax_masks(tree: Any) -> Any:
+    """Marks other optimizers' variables as Optax does. Some rules give None their own meaning."""
+    if tree is None:
+        return None
+    masked = optax.MaskedNode()
+    return jax.tree.map(lambda x: masked if x is None else x, tree, is_leaf=lambda x: x is None)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import optax
 from trainer.config import NonNegativeInt, PositiveFloat, PositiveInt, Range
 from trainer.optimizers import shampoo_blocks as blocks_lib
 from trainer.optimizers.base import BaseOptimizer, Decay, descend
+from trainer.optimizers.inverse_roots import inverse_roots
 
 _INT16_MAX = 2**15 - 1
 
@@ -141,7 +142,7 @@ class DistributedShampoo(BaseOptimizer):
             statistics = [self._unpacked(batch) for own in slots for batch in own.statistics]
             orders = [2 * len(own.statistics) for own in slots for _ in own.statistics]
             epsilon, axis_name = self.matrix_epsilon, self.batch_axis_name
-            new = blocks_lib.inverse_roots(statistics, orders, epsilon, axis_name)
+            new = inverse_roots(statistics, orders, epsilon, axis_name)
             return list(map(self._root_or_last, new, old))
 
         roots = [root for own in slots for root in own.preconditioner]

@@ -1,4 +1,4 @@
-"""Shampoo's linear algebra: cutting variables into blocks, storing matrices and taking roots."""
+"""Shampoo's linear algebra: cutting variables into blocks, and working on all blocks at once."""
 
 import dataclasses
 import functools
@@ -9,7 +9,6 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 # Accelerators multiply in fewer bits by default, which small eigenvalues do not survive.
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
@@ -95,54 +94,3 @@ def unpack(triangles: jax.Array) -> jax.Array:
     places = np.empty((side, side), np.int32)
     places[rows, columns] = places[columns, rows] = np.arange(len(rows))
     return triangles[:, places]
-
-
-def inverse_roots(
-    statistics: Sequence[jax.Array], orders: Sequence[int], epsilon: float, axis_name: str | None
-) -> list[jax.Array]:
-    """Returns (S + epsilon·λmax·I)^(−1/order) for each batch of matrices S, or NaN on failure.
-
-    All matrices of one size go through one eigendecomposition, which the devices share.
-    """
-    roots: dict[int, jax.Array] = {}
-    for side in dict.fromkeys(batch.shape[-1] for batch in statistics):
-        members = [i for i, batch in enumerate(statistics) if batch.shape[-1] == side]
-        lengths = [len(statistics[i]) for i in members]
-        powers = np.repeat([-1 / orders[i] for i in members], lengths)
-        matrices = jnp.concatenate([statistics[i] for i in members])
-        found = _shared_out(matrices, jnp.asarray(powers, matrices.dtype), epsilon, axis_name)
-        roots |= dict(zip(members, jnp.split(found, np.cumsum(lengths)[:-1]), strict=True))
-    return [roots[i] for i in range(len(statistics))]
-
-
-def _shared_out(
-    matrices: jax.Array, powers: jax.Array, epsilon: float, axis_name: str | None
-) -> jax.Array:
-    """Has each device of the mapped axis, or else of the mesh, compute its share of the powers."""
-    compute = functools.partial(_powers, epsilon=epsilon)
-    mesh = jax.sharding.get_abstract_mesh()
-    if axis_name is not None:
-        devices = jax.lax.axis_size(axis_name)
-    else:
-        devices = mesh.size if not mesh.empty and mesh.are_all_axes_auto else 1
-    if devices == 1:
-        return compute(matrices, powers)
-
-    count = len(matrices)
-    matrices = jnp.pad(matrices, [(0, -count % devices), (0, 0), (0, 0)])
-    powers = jnp.pad(powers, (0, -count % devices))
-    if axis_name is None:
-        split = PartitionSpec(mesh.axis_names)
-        return jax.shard_map(compute, in_specs=split, out_specs=split)(matrices, powers)[:count]
-    index = jax.lax.axis_index(axis_name)
-    own = (array.reshape(devices, -1, *array.shape[1:])[index] for array in (matrices, powers))
-    return jax.lax.all_gather(compute(*own), axis_name, tiled=True)[:count]
-
-
-def _powers(matrices: jax.Array, powers: jax.Array, epsilon: float) -> jax.Array:
-    is_finite = jnp.isfinite(matrices).all((1, 2), keepdims=True)
-    values, vectors = jnp.linalg.eigh(jnp.where(is_finite, matrices, 0))
-    # Rounding can leave an eigenvalue below zero, and by more than the ridge.
-    values = jnp.maximum(values, 0) + epsilon * values[:, -1:]
-    result = _einsum("nik,nk,njk->nij", vectors, values ** powers[:, None], vectors)
-    return jnp.where(is_finite, result, jnp.nan)
