@@ -13,7 +13,19 @@ from trainer.cli import command as command_lib
 from trainer.core.errors import ConfigError, RunError, suggest
 from trainer.runs.signals import SIGNALS, exit_at_once
 
-COMMANDS = ("train", "show", "list", "plan", "eval", "generate", "predict", "export", "checkpoints", "sweep", "report")
+COMMANDS = (
+    "train",
+    "show",
+    "list",
+    "plan",
+    "eval",
+    "generate",
+    "predict",
+    "export",
+    "checkpoints",
+    "sweep",
+    "report",
+)
 
 
 def main() -> NoReturn:

@@ -84,13 +84,8 @@ class Params(fdl.Config[T]):
         super().__setattr__(name, _adopted(value, self, name))
 
 
-@dataclasses.dataclass(init=False, repr=False, eq=False)
 class FrozenParams(Params[T]):
     """The Params of a built object: resolved, immutable and hashable."""
-
-    # `nn.jit` tells two modules apart by dataclass fields. It takes any two plain Fiddle configs
-    # for equal, and would reuse the wrong trace.
-    _fingerprint: Any = property(lambda self: _identity(self))
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise ConfigError(f"{path_of(self, name)} is frozen. Change a Copy() of the Params.")

@@ -39,12 +39,17 @@ def fields_of(cls: Callable[..., Any]) -> dict[str, Field]:
 @functools.cache
 def _read_fields(cls: Any) -> dict[str, Field]:
     declared = {f.name: f for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
-    owners = cls.__mro__ if isinstance(cls, type) else (cls,)
+    owners: tuple[Any, ...] = cls.__mro__ if isinstance(cls, type) else (cls,)
     docs = {name: doc for owner in reversed(owners) for name, doc in _documented(owner).items()}
     # A class can narrow the type of a field that a library declared for it.
     narrowed = getattr(cls, "_field_hints", {})
     fields = {}
-    for name, parameter in inspect.signature(cls).parameters.items():
+    # A metaclass such as NNX's hides the arguments of `__init__`.
+    has_own_call = isinstance(cls, type) and type(cls).__call__ is not type.__call__
+    signature = inspect.signature(
+        functools.partial(owners[0].__init__, None) if has_own_call else cls
+    )
+    for name, parameter in signature.parameters.items():
         if name in _HIDDEN or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             continue
         factory: Any = declared[name].default_factory if name in declared else REQUIRED

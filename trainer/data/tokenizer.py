@@ -14,8 +14,6 @@ from trainer.core.errors import ConfigError, DataError
 from trainer.data import cache, splits
 from trainer.data.text_codecs import Codec
 
-_PLAIN: dict[str, Any] = {"padding": None, "truncation": None}
-
 
 class Tokenizer(Codec):
     """A tokenizer.json. The files beside it tell which token ends a document.
@@ -36,7 +34,8 @@ class Tokenizer(Codec):
                 "with one that could be fetched from the hub. Check the name and the network."
             )
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")).compile()
+            loaded = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
+            self._tokenizer, self._plain = _without_padding(loaded)
         except Exception as error:  # The library raises nothing narrower.
             raise ConfigError(f"{self._setting}: cannot read {file}: {error}.") from None
         self.vocab_size = max(self._tokenizer.get_vocab().values(), default=0) + 1
@@ -53,7 +52,9 @@ class Tokenizer(Codec):
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         try:
-            found = self._tokenizer.encode_batch(list(texts), add_special_tokens=False, **_PLAIN)
+            found = self._tokenizer.encode_batch(
+                list(texts), add_special_tokens=False, **self._plain
+            )
         except Exception as error:
             raise DataError(f"{self._setting} cannot encode the text: {error}.") from None
         return [np.array(encoding.ids, np.uint32) for encoding in found]
@@ -67,9 +68,9 @@ class Tokenizer(Codec):
 
     def _special_tokens(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Returns what the tokenizer's template puts before a text, and after it."""
-        if not (added := tuple(self._tokenizer.encode("", **_PLAIN).ids)):
+        if not (added := tuple(self._tokenizer.encode("", **self._plain).ids)):
             return (), ()
-        ids, text = tuple(self._tokenizer.encode("a", **_PLAIN).ids), tuple(self.encode("a"))
+        ids, text = tuple(self._tokenizer.encode("a", **self._plain).ids), tuple(self.encode("a"))
         cuts = range(len(added), -1, -1)
         cut = next((n for n in cuts if added[:n] + text + added[n:] == ids), len(added))
         return added[:cut], added[cut:]
@@ -105,3 +106,12 @@ class Tokenizer(Codec):
             except (OSError, ValueError, hub.errors.EntryNotFoundError):
                 continue
         return None
+
+
+def _without_padding(loaded: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns an encoder, and the arguments that keep it from padding or cutting a text."""
+    if hasattr(loaded, "compile"):
+        return loaded.compile(), {"padding": None, "truncation": None}
+    loaded.no_padding()  # Before tokenizers 1.0, which `transformers` may still require.
+    loaded.no_truncation()
+    return loaded, {}

@@ -62,7 +62,12 @@ class Repeated:
 
             self.report = jax.tree.structure(step.eval_shape(state, row(count), key)[1])
             table = jnp.zeros((program.capacity, self.report.num_leaves))
-            return jax.lax.fori_loop(0, count, body, (state if train else None, table))
+            carry = state if train else None, table
+            return (
+                jax.lax.fori_loop(0, count, body, carry)
+                if len(table) > 1
+                else body(count - 1, carry)
+            )
 
         outputs = (program.shardings if train else None, program.replicated)
         count, key = (

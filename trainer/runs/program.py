@@ -80,8 +80,15 @@ class Program:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
     @property
+    def avoids_loops(self) -> bool:
+        """XLA:CPU gives a convolution's gradient its fast form only outside any loop."""
+        return self.model.has_convolutions and jax.default_backend() == "cpu"
+
+    @property
     def capacity(self) -> int:
         """The most steps that one dispatch can run."""
+        if self.avoids_loops:
+            return 1
         example = sum(a.size * a.dtype.itemsize for a in self.example.arrays.values())
         step = example * self.experiment.batch_size // self.batch_shards
         return max(1, min(_MOST_STEPS_PER_DISPATCH, _BLOCK_BYTES_PER_DEVICE // max(step, 1)))

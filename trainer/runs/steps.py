@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from trainer.core.errors import ConfigError, suggest
 from trainer.core.summaries import JaxContext
@@ -104,7 +105,8 @@ def batch_gradients(
         )
 
     zeros = jax.tree.map(jnp.zeros_like, part.eval_shape(statistics, jnp.int32(0)))
-    total = jax.lax.fori_loop(jnp.int32(0), count, add, zeros._replace(statistics=statistics))
+    total = zeros._replace(statistics=statistics)
+    total = jax.lax.fori_loop(np.int32(0), np.int32(count), add, total, unroll=program.avoids_loops)
     weight = _nonzero(total.sums[loss_name][1])
     return total._replace(
         grads={p: g if is_maximum[p] else g / weight for p, g in total.grads.items()}
