@@ -2,10 +2,13 @@
 
     python benchmarks/plan_accuracy.py [CASE ...]
 
-It prints a Markdown table. The cases are in float32, because XLA:CPU widens bfloat16.
+It prints a Markdown table. The cases are in float32, because XLA:CPU widens bfloat16. With
+`--llama [path=value ...]` it instead compiles llama_8b's step for 64 devices, and does not run it.
 """
 
+import resource
 import sys
+import time
 
 import jax
 
@@ -35,24 +38,44 @@ def held(tree):
     return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(tree))
 
 
+def compiled_bytes(program):
+    """Compiles the step, and returns what XLA says that it needs on a device."""
+    found = Repeated(program, train=True).compiled.result().memory_analysis()
+    new_outputs = found.output_size_in_bytes - found.alias_size_in_bytes
+    return found.argument_size_in_bytes + found.temp_size_in_bytes + new_outputs
+
+
+def compile_llama(overrides):
+    jax.config.update("jax_num_cpu_devices", 64)
+    for layers in (4, 32):
+        params = trainer.load_config("llama_8b", f"model.num_layers={layers}", *overrides)
+        started = time.process_time()
+        total = compiled_bytes(Program(params))
+        seconds = time.process_time() - started
+        planned = plan(params, 64)["bytes_per_device"]["total"]
+        print(
+            f"{layers} layers: traced and compiled in {seconds:.1f} CPU-seconds. "
+            f"Planned {planned / 2**30:.1f} GiB, XLA {total / 2**30:.1f} GiB."
+        )
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MiB")
+
+
 def compare(params, devices=DEVICES):
     """Returns the plan, and the real bytes under the plan's names."""
     program = Program(params)
-    analysis = Repeated(program, train=True).compiled.result().memory_analysis()
     state = program.make_state({})
     real = {
         "variables": held(state.mdl_vars),
         "optimizer": held(state) - held(state.mdl_vars),
-        "total": analysis.argument_size_in_bytes
-        + analysis.temp_size_in_bytes
-        + analysis.output_size_in_bytes
-        - analysis.alias_size_in_bytes,
+        "total": compiled_bytes(program),
     }
     return plan(params, devices), real
 
 
 def main():
     jax.config.update("jax_platforms", "cpu")
+    if sys.argv[1:2] == ["--llama"]:
+        return compile_llama(sys.argv[2:])
     jax.config.update("jax_num_cpu_devices", DEVICES)
     print("| Case | Parameters | Variables | Optimizer | Planned total | XLA's total | Error |")
     print("|---|--:|--:|--:|--:|--:|--:|")

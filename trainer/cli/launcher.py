@@ -7,12 +7,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from typing import IO, Any
+from typing import IO
 
+from trainer.cli.children import Children
 from trainer.core.console import say
-from trainer.runs.signals import SIGNALS
 
 _PLACE = "TRAINER_WORKER"
 # Workers that stop by agreement leave within moments of each other.
@@ -24,13 +23,7 @@ def place_in_job() -> tuple[str, int, int] | None:
     place = os.environ.pop(_PLACE, None)
     if place is None:
         return None
-    address, count, index, lifeline = place.split(",")
-
-    def follow_launcher() -> None:
-        os.read(int(lifeline), 1)  # Nothing is ever written: this returns when the launcher dies.
-        os._exit(1)
-
-    threading.Thread(target=follow_launcher, daemon=True).start()
+    address, count, index = place.split(",")
     return address, int(count), int(index)
 
 
@@ -39,29 +32,12 @@ def run_workers(count: int) -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    lifeline, _held_open = os.pipe()
-    workers: list[subprocess.Popen[bytes]] = []
-
-    def forward(number: int, frame: Any) -> None:
-        for worker in workers:
-            worker.send_signal(number)
-
+    children, workers = Children(), []
     with contextlib.ExitStack() as stack:
         logs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in range(count - 1))]
         for index, log in enumerate(logs):
-            worker = subprocess.Popen(
-                [sys.executable, *sys.orig_argv[1:]],
-                env={**os.environ, _PLACE: f"127.0.0.1:{port},{count},{index},{lifeline}"},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[lifeline],
-                # Out of the terminal's reach, so that one Ctrl-C reaches a worker once, from here.
-                start_new_session=True,
-            )
-            workers.append(worker)
-        for number in SIGNALS:
-            signal.signal(number, forward)
+            place = {_PLACE: f"127.0.0.1:{port},{count},{index}"}
+            workers.append(children.start(sys.argv[1:], place, stdout=log, stderr=log))
         return _supervise(workers, logs)
 
 

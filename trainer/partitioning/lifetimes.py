@@ -3,22 +3,22 @@
 import collections
 from collections.abc import Mapping
 
-from trainer.partitioning.timeline import SLICE, STORE, Timeline, Value
+from trainer.partitioning.timeline import HOLD, SLICE, STORE, Timeline, Value
 
 # These give another view of the same bytes.
 _VIEWS = {"reshape", "squeeze", "transpose", "sharding_constraint", "stop_gradient", "copy", "name"}
 # XLA computes these inside whatever reads them, even if that means doing so several times.
 _CHEAP = {
-    SLICE,
-    *"abs add add_any and broadcast_in_dim clamp concatenate convert_element_type dynamic_slice eq "
-    "ge gt integer_pow iota is_finite le lt max min mul ne neg not or pad rev select_n sign slice "
-    "split square sub".split(),
-}
+    SLICE, "abs", "add", "add_any", "and", "broadcast_in_dim", "clamp", "concatenate",
+    "convert_element_type", "dynamic_slice", "eq", "ge", "gt", "integer_pow", "iota", "is_finite",
+    "le", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pad", "rev", "select_n", "sign",
+    "slice", "split", "square", "sub",
+}  # fmt: skip
 # It computes these inside their reader if they have only one.
 _COSTLY = {
-    *"bitcast_convert_type cos div erf erfc exp expm1 gather log log1p logistic pow random_bits "
-    "rsqrt shift_right_logical sin sqrt tanh".split()
-}
+    "bitcast_convert_type", "cos", "div", "erf", "erfc", "exp", "expm1", "gather", "log", "log1p",
+    "logistic", "pow", "random_bits", "rsqrt", "shift_right_logical", "sin", "sqrt", "tanh",
+}  # fmt: skip
 # These need memory for their result, but none for a fused input.
 _FUSING = {STORE, "reduce_sum", "reduce_max", "reduce_min", "argmax", *_CHEAP, *_COSTLY}
 
@@ -29,6 +29,7 @@ def lifetimes(timeline: Timeline) -> tuple[dict[Value, tuple[int, int]], Mapping
     The inputs and outputs are no temporaries: the outputs take the place of the donated inputs.
     """
     shown: dict[Value, Value] = {}
+    homes: dict[Value, Value] = {}
     readers: dict[Value, list[str]] = collections.defaultdict(list)
     for operation in timeline.operations:
         inputs = [shown.get(value, value) for value in operation.inputs]
@@ -37,9 +38,12 @@ def lifetimes(timeline: Timeline) -> tuple[dict[Value, tuple[int, int]], Mapping
             continue
         for value in set(inputs):
             readers[value].append(operation.name)
+        if operation.name == STORE and inputs[0].shape == inputs[1].shape:
+            homes[inputs[0]] = inputs[1]
 
     spans: dict[Value, tuple[int, int]] = {}
     fused: dict[Value, set[Value]] = {}
+    made: set[Value] = set()
     results = {shown.get(value, value) for value in timeline.outputs}
     for time, operation in enumerate(timeline.operations):
         if operation.name in _VIEWS:
@@ -49,20 +53,21 @@ def lifetimes(timeline: Timeline) -> tuple[dict[Value, tuple[int, int]], Mapping
         for source in sources & spans.keys():
             spans[source] = spans[source][0], time
         for value in operation.outputs:
+            made.add(value)
             if value in results:
                 continue
-            if _is_fused(operation.name, value, sources, readers[value]):
+            if homes.get(value) in made:  # It is computed where it is to be stored.
+                fused[value] = fused.get(homes[value], {homes[value]})
+            elif _is_fused(operation.name, value, sources, readers[value]):
                 fused[value] = sources
             else:
                 spans[value] = time, time
-        if operation.name in _CHEAP | _COSTLY and (value := operation.outputs[0]) in spans:
-            # An elementwise result overwrites an input of its size that is not needed again.
-            spans[value] = time + 1, time + 1
     return spans, shown
 
 
 def _is_fused(name: str, value: Value, sources: set[Value], readers: list[str]) -> bool:
-    if not _FUSING.issuperset(readers):
+    # XLA moves a broadcast into the loop that reads it.
+    if not _FUSING.issuperset(set(readers) - ({HOLD} if name == "broadcast_in_dim" else set())):
         return False
     if len(readers) <= 1:
         return name in _CHEAP or name in _COSTLY

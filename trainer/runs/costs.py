@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from trainer.core.weight_params import WeightParams
@@ -61,7 +62,7 @@ class CostModel:
         self._batch = {self._dimensions.find(value, 1) for value in batch.values()}
         self._spans, self._shown = lifetimes(timeline)
         self._trained = [p for p, a in program.assignments.items() if a.optimizer or a.overwritten]
-        self._itemsize = jax.numpy.dtype(program.experiment.precision).itemsize
+        self._itemsize = jnp.dtype(program.experiment.precision).itemsize
         self._matmuls = [operation for operation in self._operations if operation.name in MATMULS]
 
     def costs(

@@ -1,5 +1,6 @@
 """What a run would hold, compute and send on some devices, found without them."""
 
+import copy
 import math
 from typing import Any
 
@@ -51,7 +52,9 @@ def plan(
 
 
 def block_bytes(program: Program, batch_shards: int) -> int:
-    """Returns what a device holds of the examples that are read ahead."""
+    """Returns what a device holds of the examples that are read ahead, with the batch so split."""
+    program = copy.copy(program)
+    program.batch_shards = batch_shards
     example = sum(a.size * a.dtype.itemsize for a in program.example.arrays.values())
     return program.capacity * example * program.experiment.batch_size // batch_shards
 

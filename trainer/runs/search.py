@@ -122,10 +122,10 @@ def _meshes(
     if meshes:
         return meshes
     if batches:
-        near = {math.ceil(experiment.batch_size / parts) * parts for parts in batches}
+        near = {math.ceil(experiment.batch_size / n) * n for n in (min(batches), max(batches))}
         raise ConfigError(
             f"batch_size={experiment.batch_size} divides over no mesh of {devices} devices that "
-            f"suits the model. Try batch_size={' or '.join(map(str, sorted({min(near), max(near)})))}."
+            f"suits the model. Try batch_size={' or '.join(map(str, sorted(near)))}."
         )
     settings = " and ".join(f"mesh.{axis}={size}" for axis, size in given.items())
     raise refusal or ConfigError(f"No mesh of {devices} devices has {settings}. Leave them out.")

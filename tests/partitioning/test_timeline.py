@@ -1,0 +1,56 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from trainer.partitioning.dimensions import Dimensions
+from trainer.partitioning.timeline import Timeline
+
+
+def timeline(function, *shapes):
+    arguments = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    return Timeline(jax.make_jaxpr(function)(*arguments))
+
+
+def flops(function, *shapes, recomputed=False):
+    operations = timeline(function, *shapes).operations
+    return sum(operation.flops for operation in operations if operation.recomputed == recomputed)
+
+
+@pytest.mark.quick
+def test_a_scanned_matmul_counts_once_a_layer_and_remat_apart():
+    def loss(stack, x):
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
+        return jax.lax.scan(layer, x, stack)[0].sum()
+
+    shapes, forward = [(5, 8, 8), (3, 8)], 5 * 2 * 3 * 8 * 8
+    assert flops(loss, *shapes) == forward
+    assert flops(jax.grad(loss), *shapes) == 3 * forward
+    assert flops(jax.grad(loss), *shapes, recomputed=True) == forward
+
+
+def test_each_gradient_of_a_strided_convolution_costs_what_it_does():
+    def convolve(x, kernel):
+        return jax.lax.conv(x, kernel, (2, 2), "SAME")
+
+    shapes, forward = [(2, 3, 8, 8), (5, 3, 3, 3)], 2 * (2 * 5 * 4 * 4) * (3 * 3 * 3)
+    assert flops(convolve, *shapes) == forward
+    assert flops(jax.grad(lambda *a: convolve(*a).sum(), (0, 1)), *shapes) == 2 * forward
+
+
+def test_dead_code_and_other_platforms_cost_nothing():
+    def function(x):
+        x @ x
+        return jax.lax.platform_dependent(x, cpu=lambda x: x @ x, default=lambda x: x @ x)
+
+    assert flops(function, (4, 4)) == 2 * 4**3
+
+
+def test_the_batch_is_followed_among_dimensions_of_its_size():
+    def function(x, w):
+        return (x.reshape(16, 4) @ w).reshape(4, 4, 4).transpose(1, 2, 0).sum(0)
+
+    traced = timeline(function, (4, 4, 4), (4, 4))
+    dimensions, (x, w) = Dimensions(traced), traced.inputs
+
+    assert dimensions.of(traced.outputs[0]) == [dimensions.find(w, 1), dimensions.find(x, 0)]
+    assert dimensions.find(w, 1) != dimensions.find(x, 0)
