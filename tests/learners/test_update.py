@@ -32,7 +32,8 @@ class Run:
             self.state = self.learner.step(self.state, grads, self.specs, statistics)
         self.log = context.summaries
         return {
-            path: pytest.approx(np.array(v).tolist()) for path, v in self.state.mdl_vars.items()
+            path: pytest.approx(np.ravel(v).squeeze().tolist())
+            for path, v in self.state.mdl_vars.items()
         }
 
     @property
