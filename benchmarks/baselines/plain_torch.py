@@ -85,7 +85,7 @@ def main() -> None:
     meter, losses = Meter(), []
     for step in range(1, args.steps + 1):
         inputs, labels = map(torch.from_numpy, next(batches))
-        loss = F.cross_entropy(forward(inputs).flatten(0, -2), labels.flatten())
+        loss = F.cross_entropy(forward(inputs).flatten(0, -2), labels.long().flatten())
         optimizer.zero_grad()
         loss.backward()
         if size:

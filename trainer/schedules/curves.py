@@ -11,7 +11,7 @@ from trainer.schedules.base import BaseSchedule, as_float
 
 
 def _progress(step: ArrayLike, first: int, last: int) -> jax.Array:
-    return jnp.clip(as_float(jnp.subtract(step, first)) / (last - first), 0, 1)
+    return jnp.clip(as_float(jnp.subtract(step, first)) / max(last - first, 1), 0, 1)
 
 
 def _mix(share: jax.Array, start: float, limit: float) -> jax.Array:
@@ -133,7 +133,7 @@ class _RampupDecay(BaseSchedule):
 
     warmup_steps: NonNegativeInt = 0
     decay_start: NonNegativeInt | None = None
-    decay_end: PositiveInt
+    decay_end: NonNegativeInt
     min_ratio: Fraction = 0.01
     max: NonNegativeFloat = 1.0
 
@@ -144,7 +144,8 @@ class _RampupDecay(BaseSchedule):
     def validate(self) -> None:
         if self._decay_start < self.warmup_steps:
             raise self.invalid("decay_start", f"must be at least warmup_steps={self.warmup_steps}.")
-        if self.decay_end <= self._decay_start:
+        # All zeros is what references give for a run of no steps.
+        if self.decay_end <= self._decay_start and self._decay_start > 0:
             earlier = "warmup_steps" if self.decay_start is None else "decay_start"
             raise self.invalid("decay_end", f"must be above {earlier}={self._decay_start}.")
 
