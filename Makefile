@@ -5,7 +5,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 
-.PHONY: train test lint docs drill slurm bench compare-hf
+.PHONY: train test lint docs try-docs drill slurm bench compare-hf
 
 train: $(VENV)/.installed
 	$(BIN)/trainer train tiny_lm $(ARGS)
@@ -21,6 +21,9 @@ lint: $(VENV)/.installed-lint
 
 docs: $(VENV)/.installed
 	$(BIN)/python docs/make_params.py > docs/params.md
+
+try-docs: $(VENV)/.installed-test
+	$(BIN)/python docs/try_docs.py $(ARGS)
 
 drill: $(VENV)/.installed
 	$(BIN)/python benchmarks/drill.py $(ARGS)

@@ -125,11 +125,6 @@ class BaseOptimizer(Configurable):
     def _schedule(self) -> BaseSchedule:
         return self.lr_schedule.Instantiate()
 
-    def _refuse_idle(self, name: str, condition: str) -> None:
-        """Refuses a field that was changed although the other settings leave it unused."""
-        if getattr(self, name) != getattr(type(self), name):
-            raise self.invalid(name, f"has no effect without {condition}. Set that too.")
-
 
 def squared_norm(array: ArrayLike) -> jax.Array:
     return jnp.sum(jnp.square(widen(array)))

@@ -24,8 +24,7 @@ class Sgd(BaseOptimizer):
     rate_in_momentum: bool = False
 
     def validate(self) -> None:
-        if self.momentum is None:
-            self._refuse_idle("nesterov", "momentum")
+        self.refuse_unless(self.momentum is not None, "momentum", "nesterov")
 
     def slot_names(self) -> dict[str, str]:
         return {"trace": "velocity" if self.rate_in_momentum else "momentum"}

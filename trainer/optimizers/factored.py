@@ -51,10 +51,11 @@ class ShardedAdafactor(BaseOptimizer):
     epsilon2: NonNegativeFloat = 1e-3
 
     def validate(self) -> None:
-        other = "adam" if self.decay_method == "pow" else "pow"
-        self._refuse_idle(f"decay_{other}", f"decay_method={other}")
-        if not self.multiply_by_parameter_scale:
-            self._refuse_idle("epsilon2", "multiply_by_parameter_scale=true")
+        for method in ("pow", "adam"):
+            is_chosen = self.decay_method == method
+            self.refuse_unless(is_chosen, f"decay_method={method}", f"decay_{method}")
+        is_scaled = self.multiply_by_parameter_scale
+        self.refuse_unless(is_scaled, "multiply_by_parameter_scale=true", "epsilon2")
 
     def _get_raw_grad_transformation(self, lr: optax.Schedule) -> optax.GradientTransformation:
         links = [cap_rms(self.clip_threshold), descend(lr)]

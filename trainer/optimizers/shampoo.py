@@ -73,8 +73,8 @@ class DistributedShampoo(BaseOptimizer):
     batch_axis_name: str | None = None
 
     def validate(self) -> None:
-        if self.graft_type == "sgd":
-            self._refuse_idle("diagonal_epsilon", "graft_type=adagrad or rmsprop")
+        is_adaptive = self.graft_type != "sgd"
+        self.refuse_unless(is_adaptive, "graft_type=adagrad or rmsprop", "diagonal_epsilon")
 
     def slot_names(self) -> dict[str, str]:
         # A sum and an average differ in meaning, so a resume must not take one for the other.
