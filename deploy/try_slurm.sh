@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs train.sbatch under a real Slurm of two nodes, on CPUs, and checks it against one process.
-# It needs Debian's slurm-wlm and iproute2. The cluster has network and process namespaces of its
-# own, so nothing outside can reach it, and nothing of it outlives this script.
+# It needs root, and Debian's slurm-wlm and iproute2. The cluster has namespaces of its own, so
+# nothing outside can reach it, and nothing of it outlives this script.
 set -euo pipefail
 export PATH=$PATH:/usr/sbin:/sbin
 
@@ -14,8 +14,11 @@ if [[ ${1:-} != --inside ]]; then
     done
     PYTHON=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
     export PYTHON
-    [[ $(id -u) == 0 ]] || as_root=--map-root-user
-    exec unshare ${as_root:-} --net --uts --pid --fork --kill-child --mount-proc "$0" --inside
+    [[ $(id -u) == 0 ]] || {
+        echo "Slurm's daemons need root: run this with sudo." >&2
+        exit 2
+    }
+    exec unshare --net --uts --pid --fork --kill-child --mount-proc bash "$0" --inside
 fi
 
 script=$(realpath "$(dirname "$0")/train.sbatch")

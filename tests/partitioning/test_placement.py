@@ -116,7 +116,8 @@ def nodes_of(sizes, nodes=4):
 
 
 def test_replicas_go_across_nodes_and_tensor_parallelism_within_one():
-    assert (nodes_of({"replica": 4, "data": 2, "mdl": 2}).T == np.arange(4)).all()
+    nodes = nodes_of({"replica": 4, "data": 2, "mdl": 2})
+    assert (nodes == np.arange(4).reshape(4, 1, 1)).all()
     nodes = nodes_of({"replica": 2, "data": 2, "mdl": 4})
     assert (nodes == np.arange(4).reshape(2, 2, 1)).all()
 

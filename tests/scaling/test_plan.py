@@ -182,7 +182,7 @@ def test_what_does_not_divide_is_explained_in_params(words, devices, message):
 
 
 def test_the_search_names_a_batch_when_no_mesh_takes_this_one():
-    with pytest.raises(trainer.ConfigError, match="batch_size=12 divides over no mesh.*16 or 64"):
+    with pytest.raises(trainer.ConfigError, match=r"batch_size=12 divides over no mesh.*16 or 64"):
         search(trainer.load_config("tiny_lm"), 64, 2**30)
 
 

@@ -97,9 +97,12 @@ def leave(status: int, *, with_peers: bool) -> NoReturn:
         with contextlib.suppress(OSError):
             stream.flush()
     jax = sys.modules.get("jax")
-    if jax is None or not jax.distributed.is_initialized():
+    is_job = jax is not None and jax.distributed.is_initialized()
+    # A failure may leave a compilation running, which would abort Python's own shutdown.
+    is_busy = status != 0 and any(thread.daemon for thread in threading.enumerate())
+    if not is_job and not is_busy:
         sys.exit(status)
-    if with_peers:
+    if jax is not None and is_job and with_peers:
         with contextlib.suppress(RuntimeError):
             jax.distributed.shutdown()
     os._exit(status)
