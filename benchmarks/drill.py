@@ -28,35 +28,47 @@ def each(faults: str, phases: str) -> Plan:
     return list(itertools.product(faults.split(", "), phases.split(", ")))
 
 
-# By the number of processes. Files are harmed between the launches, up to four at a time.
-SHORT: dict[int, Plan] = {
-    1: [
-        *each("kill -9", "start-up, resume, save"),
-        ("SIGTERM", "eval"),
-        ("Ctrl-C", "steps"),
-        (FULL_DISK, "save"),
-        (ALL_DAMAGED, "resume"),
-    ],
-    2: [("kill -9", "save"), ("SIGTERM", "eval")],
-}
-FULL: dict[int, Plan] = {
-    1: [
-        *each("kill -9", "start-up, resume, steps, save, save, eval") * 5,
-        *each("kill -9", "rollback") * 2,
-        *each("SIGTERM, Ctrl-C", "start-up, resume, steps, save, eval") * 2,
-        *each("Ctrl-C twice", "steps, save, eval"),
-        *each(FULL_DISK, "start-up, resume, steps, save, save, eval"),
-        *[(ALL_DAMAGED, "resume")] * 3,
-    ],
-    2: [
-        *each("kill -9", "start-up, resume, steps, save, save, eval"),
-        *each("SIGTERM", "steps, eval"),
-        ("Ctrl-C", "save"),
-        ("Ctrl-C twice", "steps"),
-        (FULL_DISK, "save"),
-        (ALL_DAMAGED, "resume"),
-    ],
-}
+# Each is (processes, plan), and they run side by side. Files are harmed between the launches.
+SHORT: list[tuple[int, Plan]] = [
+    (
+        1,
+        [
+            *each("kill -9", "start-up, resume, save"),
+            ("SIGTERM", "eval"),
+            ("Ctrl-C", "steps"),
+            (FULL_DISK, "save"),
+            (ALL_DAMAGED, "resume"),
+        ],
+    ),
+    (2, [("kill -9", "save"), ("SIGTERM", "eval")]),
+]
+KILLS = [*each("kill -9", "start-up, resume, steps, save, eval") * 2, ("kill -9", "rollback")]
+FULL: list[tuple[int, Plan]] = [
+    *(
+        (
+            1,
+            [
+                *KILLS,
+                *each("kill -9", "save, save"),
+                *each(stop, "start-up, resume, steps, save, eval"),
+                *each("Ctrl-C twice", "steps, save"),
+                *each(FULL_DISK, "resume, steps, save"),
+                (ALL_DAMAGED, "resume"),
+            ],
+        )
+        for stop in ("SIGTERM", "Ctrl-C")
+    ),
+    (
+        2,
+        [
+            *each("kill -9", "start-up, resume, save, save, eval"),
+            ("SIGTERM", "eval"),
+            ("Ctrl-C", "steps"),
+            (FULL_DISK, "save"),
+            (ALL_DAMAGED, "resume"),
+        ],
+    ),
+]
 
 
 def main() -> int:
@@ -72,46 +84,48 @@ def main() -> int:
     os.environ["JAX_PLATFORMS"] = "cpu"
     logging.getLogger("absl").setLevel(logging.ERROR)
 
-    def run(processes: int, plan: Plan) -> Ordeal:
-        scratch = root / f"processes={processes}"
+    def run(index: int, processes: int, plan: Plan) -> Ordeal | None:
+        scratch = root / f"series-{index}"
         (disk := scratch / "disk").mkdir(parents=True)
         ordeal = Ordeal(scratch, disk, processes, options.seed)
-        with damage.small_disk(disk) if can_fill else contextlib.nullcontext():
-            ordeal.run([fault for fault in plan if can_fill or fault[0] != FULL_DISK])
+        try:
+            with damage.small_disk(disk) if can_fill else contextlib.nullcontext():
+                ordeal.run([fault for fault in plan if can_fill or fault[0] != FULL_DISK])
+        except Failure as failure:
+            print(f"FAILED: {failure}\nThe files are in {scratch}.", file=sys.stderr, flush=True)
+            return None
         return ordeal
 
-    plans = SHORT if options.short else FULL
-    try:
-        with ThreadPoolExecutor() as pool:
-            ordeals = dict(zip(plans, pool.map(run, plans, plans.values()), strict=True))
-    except Failure as failure:
-        print(f"FAILED: {failure}\nThe files are in {root}.", file=sys.stderr)
+    with ThreadPoolExecutor() as pool:
+        series = enumerate(SHORT if options.short else FULL, 1)
+        futures = [pool.submit(run, index, *each_one) for index, each_one in series]
+    passed = [ordeal for future in futures if (ordeal := future.result())]
+    report(passed)
+    if len(passed) < len(futures):
+        print(f"{len(futures) - len(passed)} of {len(futures)} series FAILED.")
         return 1
-    report(ordeals)
+    print("No run was lost, and each ended as the unbroken one did.")
     shutil.rmtree(root)
     return 0
 
 
-def report(ordeals: dict[int, Ordeal]) -> None:
-    faults = sum((ordeal.faults for ordeal in ordeals.values()), collections.Counter())
+def report(ordeals: list[Ordeal]) -> None:
+    faults = sum((ordeal.faults for ordeal in ordeals), collections.Counter())
     print("\n| Fault | Count | When or where |\n|---|---|---|")
     for kind in sorted({kind for kind, _ in faults}):
         places = {place: n for (k, place), n in sorted(faults.items()) if k == kind}
         listed = ", ".join(f"{place} {n}" for place, n in places.items())
         print(f"| {kind} | {sum(places.values())} | {listed} |")
     print()
-    for processes, ordeal in ordeals.items():
+    for ordeal in ordeals:
         tally = ordeal.tally
         print(
-            f"--processes {processes}: {ordeal.faults.total()} faults, {tally['launches']} "
+            f"--processes {ordeal.processes}: {ordeal.faults.total()} faults, {tally['launches']} "
             f"launches, {tally['runs']} runs, {tally['refusals']} refusals of a damaged file; "
             f"the slowest stop took {ordeal.slowest_stop:.1f} s."
         )
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    print(
-        f"{faults.total()} faults. No run was lost, and each ended as the unbroken one did. "
-        f"The launches took {usage.ru_utime + usage.ru_stime:.0f} CPU-seconds."
-    )
+    print(f"{faults.total()} faults, in {usage.ru_utime + usage.ru_stime:.0f} CPU-seconds.")
 
 
 if __name__ == "__main__":

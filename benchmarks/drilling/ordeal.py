@@ -32,6 +32,7 @@ class Ordeal:
     """Runs of one experiment, each of which must end as an unbroken one does.
 
     Attributes:
+        processes: The number of processes in each launch.
         faults: How often each (fault, phase or part) has landed.
         tally: The runs and the launches, and the refusals that said what to do.
         slowest_stop: The most seconds from a signal to the exit.
@@ -42,7 +43,7 @@ class Ordeal:
         self.faults: collections.Counter[tuple[str, str]] = collections.Counter()
         self.tally: collections.Counter[str] = collections.Counter()
         self.slowest_stop = 0.0
-        self._scratch, self._disk, self._processes = scratch, disk, processes
+        self._scratch, self._disk, self.processes = scratch, disk, processes
         self._workdir = scratch / "unbroken"
         self._random = random.Random(f"{seed} {scratch.name}")
         self._loose_harms = self._dealt(list(itertools.product(damage.LOOSE_PARTS, damage.KINDS)))
@@ -94,7 +95,7 @@ class Ordeal:
 
     def _signal(self, launch: Launch, fault: str, phase: str) -> bool:
         target = self._random.choice([launch.process.pid, *launch.workers()])
-        target = target if self._processes > 1 else launch.process.pid
+        target = target if self.processes > 1 else launch.process.pid
         sent = time.monotonic()
         for number in SIGNALS[fault]:
             if launch.process.poll() is None:
@@ -157,7 +158,7 @@ class Ordeal:
         by_workdir &= self._random.random() < 0.3 and self._newest is not None
         words = [str(workdir)] if by_workdir else [CONFIG, "--workdir", str(workdir)]
         self.tally["launches"] += 1
-        flags = ["--cpu_devices", "1", "--processes", str(self._processes)]
+        flags = ["--cpu_devices", "1", "--processes", str(self.processes)]
         return Launch([*words, *flags], self._scratch, workdir)
 
     def _check_resume(self, launch: Launch) -> None:

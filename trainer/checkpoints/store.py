@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -89,6 +91,7 @@ class CheckpointStore:
         """
         import orbax.checkpoint as ocp
 
+        _hide_late_callbacks()
         self.wait()
         manifest = Manifest(step, checksums.ALGORITHM, _describe(step, arrays), {}, run)
         staging = self.folder / f"{TEMPORARY_PREFIX}{step}"
@@ -196,6 +199,18 @@ class CheckpointStore:
             f"Could not {what} checkpoint {step} in {self.folder}: {_reason(error)}. {safe}. "
             "Free some space or mend the folder, then run the same command again."
         )
+
+
+@functools.cache
+def _hide_late_callbacks() -> None:
+    """After one write fails, each of the others would print a traceback of no use."""
+    previous = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if repr(unraisable.exc_value) != "RuntimeError('Event loop is closed')":
+            previous(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def _reason(error: BaseException) -> str:

@@ -24,6 +24,7 @@ def find_non_finite(program: Program, state: TrainState, block: Block) -> str | 
     """
     places: list[str] = []
     failed: set[int] = set()
+    call_order: dict[str, int] = {}
 
     def record(index: int, is_at_fault: Any) -> None:
         if is_at_fault:
@@ -37,11 +38,13 @@ def find_non_finite(program: Program, state: TrainState, block: Block) -> str | 
         jax.debug.callback(functools.partial(record, len(places) - 1), is_at_fault)
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        if context.method_name != "__call__" or not module.scope or not module.path:
+            return method(*args, **kwargs)
+        layer = "/".join(module.path)
+        call_order.setdefault(layer, len(call_order))
         result = method(*args, **kwargs)
-        if context.method_name == "__call__" and context.module.scope and context.module.path:
-            probe(
-                f"the output of the layer {'/'.join(context.module.path)}", result, (args, kwargs)
-            )
+        probe(f"the output of the layer {layer}", result, (args, kwargs))
         return result
 
     def again(state: TrainState, block: Block, key: jax.Array) -> None:
@@ -56,8 +59,9 @@ def find_non_finite(program: Program, state: TrainState, block: Block) -> str | 
             probe(f"the metric {name!r}", sums)
         for path, value in result.statistics.items():
             probe(f"the new value of {path}", value)
-        # Gradients flow from the last variable to the first.
-        for path in reversed(program.specs):
+        # Gradients flow from the last layer to the first.
+        used = sorted(program.specs, key=lambda path: call_order.get(path.rpartition("/")[0], -1))
+        for path in reversed(used):
             probe(f"the gradient of {path}", result.grads.get(path))
 
     with program.in_mesh():

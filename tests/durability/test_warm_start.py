@@ -1,0 +1,113 @@
+"""`init_from`, and `load_variables`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import trainer
+from tests import helpers
+from tests.durability import toy
+from trainer import layers, models
+
+
+class Deep(models.BaseModel):
+    scan: bool = False
+    head: int = 1
+
+    def create_layer_variables(self):
+        linear = layers.Linear.Params().Set(input_dim=2, output_dim=2, use_bias=False)
+        stack = layers.Stack.Params().Set(layer=linear, num_layers=2, scan=self.scan)
+        self.create_child("body", stack)
+        self.create_child("top", linear.Copy().Set(output_dim=self.head))
+
+    def compute_metrics(self, batch, *, train):
+        x = batch["id"][:, None] * np.float32([1, -0.5])
+        return {"loss": models.Metric((self.top(self.body(x)) - 1) ** 2)}
+
+
+DEEP = ("model=tests.durability.test_warm_start:Deep", "eval_every=100")
+STORED = {
+    "old/layers[0]/w": np.float32([[1, 2], [3, 4]]),
+    "old/layers[1]/w": np.float32([[5, 6], [7, 8]]),
+    "top/w": np.float16([[0.5], [2]]),
+    "extra": np.zeros(3, np.float32),
+}
+RENAME = "init_from.rename=[{regex: ^old, to: body}]"
+
+
+@pytest.fixture
+def from_file():
+    safetensors.numpy.save_file(STORED, "w.safetensors")
+    return [*DEEP, "init_from.path=w.safetensors"]
+
+
+@pytest.mark.quick
+def test_a_warm_start_evaluates_as_its_source_did_and_applies_once(capsys):
+    toy.train("eval_every=100", workdir="source")
+    words = ["eval_every=100", "init_from.path=source", "seed=3"]
+    toy.train(*words, "num_steps=0")
+    assert "1 variables loaded, 0 fresh" in capsys.readouterr().err
+    assert helpers.rows("run") == [{**helpers.rows("source")[-1], "step": 0}]
+    shutil.rmtree("source")
+    assert toy.train(*words, "num_steps=1").step == 1
+
+
+def test_a_file_is_renamed_and_stacked_and_the_rest_is_reported(from_file, capsys):
+    words = [RENAME, "model.scan=true", "model.head=3", "init_from.leave=top", "num_steps=0"]
+    toy.train(*from_file, *words)
+    said = capsys.readouterr().err
+    assert "1 variables loaded, 1 fresh.\n  fresh: top/w\n  not used: " in said
+    assert "extra" in said
+    found = trainer.load_variables("run")
+    assert found["body/layers/w"].tolist() == [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]
+    assert found["top/w"].shape == (2, 3)
+
+
+def test_a_stack_is_taken_apart_with_its_slots():
+    toy.train(*DEEP, "model.scan=true", "num_steps=10", workdir="stacked")
+    toy.train(*DEEP, "num_steps=10", "init_from={path: stacked, step: 5, fork: true}")
+    stacked, apart = trainer.load_variables("stacked"), trainer.load_variables("run")
+    for index in range(2):
+        expected = stacked["body/layers/w"][index]
+        np.testing.assert_allclose(apart[f"body/layers[{index}]/w"], expected, rtol=1e-5)
+    words = ["model.scan=true", "init_from={path: run, fork: true}", "num_steps=11"]
+    assert toy.train(*DEEP, *words, workdir="again").step == 11
+
+
+def test_take_loads_only_what_it_names(from_file):
+    toy.train(*from_file, RENAME, "init_from.take=top", "num_steps=0")
+    found = trainer.load_variables("run")
+    assert (found["top/w"].tolist(), found["top/w"].dtype) == ([[0.5], [2]], np.float32)
+    assert abs(found["body/layers[1]/w"]).max() < 5
+
+
+def test_a_fork_goes_on_as_its_source_did(finished):
+    before = toy.contents()
+    toy.train("init_from={path: run, step: 10, fork: true}", workdir="fork")
+    rows, arrays = toy.outcome("fork")
+    assert rows == [row for row in finished[0] if row["step"] > 10]
+    assert arrays == finished[1]
+    assert toy.contents() == before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["init_from.path=nowhere"], "init_from.path=.*nowhere does not exist"),
+        (["init_from.path=run/checkpoints/5"], "is one checkpoint. Name its workdir"),
+        (["init_from.path=run/run.json"], "not a whole safetensors file"),
+        (["init_from={path: run, step: 7}"], "has no step 7. It has 20, 15"),
+        (["init_from={path: run, ema: true}"], "needs an average"),
+        (["init_from={path: run, leave: [v]}"], r"init_from.leave\[0\]='v' matches no variable"),
+        (["init_from={path: run, rename: [{regex: w, to: v}]}"], "none of the variables"),
+        (["init_from.path=run", "model.dim=16"], r"w is \[16\] .* \[8\] .*init_from.leave='w'"),
+        (["init_from={path: run, fork: true}", "seed=1"], "the same seed.*seed: 0 -> 1"),
+    ],
+)
+def test_a_warm_start_that_cannot_work_creates_nothing(finished, words, message):
+    with pytest.raises(trainer.ConfigError, match=message):
+        toy.train(*words, workdir="new")
+    assert not Path("new").exists()
