@@ -4,7 +4,8 @@
 
 It needs torch, transformers and the [hf] extra, and fetches the models unless they are cached.
 For each model it checks the starting point against the original, and a short LoRA fine-tune
-against its export. `--small` checks other architectures and settings on small random models.
+(under scan, which compiles sooner) against its export. `--small` checks other architectures and
+settings on small random models.
 """
 
 import argparse
@@ -26,7 +27,7 @@ MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 TEXT = "A mesh of one device is still a mesh, and 1,024 of them train a café's worth of weights. "
 TOLERANCE = 1e-3
 SHORT = ["batch_size=1", "data.seq_len=32", "eval_every=null"]
-TUNE = ["num_steps=3", "learner.optimizer.learning_rate=1e-3"]
+TUNE = ["num_steps=3", "model.scan_layers=true", "learner.optimizer.learning_rate=1e-3"]
 
 SIZES = {
     "vocab_size": 256,
@@ -119,9 +120,7 @@ def small_models():
         for vector in (p for p in model.parameters() if p.ndim == 1):
             vector.data += 0.2 * torch.randn_like(vector)
         model.to(torch.bfloat16).save_pretrained(name, max_shard_size="20KB")
-        differences += pretrained(
-            name, "data.tokenizer=null", f"model.scan_layers={index % 2 == 1}"
-        )
+        differences += pretrained(name, "data.tokenizer=null")
     for title, form in OWN_FORMS.items():
         words = [*OWN, *form, "eval_every=null", "num_steps=0"]
         differences.append(compare(f"{title}, exported", words)[0])

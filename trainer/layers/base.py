@@ -57,6 +57,10 @@ class BaseLayer(HasParams, nn.Module):
     """
 
     params_init: WeightInit = WeightInit()
+    # `nn.jit` reads this. It would take Params of one class for equal, and reuse a stale trace.
+    _fingerprint: Any = dataclasses.field(
+        default=property(lambda self: hash(self.params)), init=False, repr=False, compare=False
+    )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         if "validate" in vars(cls):  # Flax would run `setup` first.

@@ -87,22 +87,22 @@ class _NnxNetwork(nn.Module):
         takes_rngs = "rngs" in _names(class_of(self.network).__init__)
         with nnx.use_eager_sharding(False):
             module = build(self.network, **({"rngs": nnx.Rngs(build_key)} if takes_rngs else {}))
-        statistics, constants = [], {}
-        for keys, variable in nnx.to_flat_state(nnx.state(module)):
-            if isinstance(variable, nnx.RngState | nnx.Intermediate):
-                continue
+        passing = (nnx.RngState, nnx.Intermediate)
+        statistics, nodes = [], dict(nnx.iter_graph(module))
+        for keys, node in nodes.items():
             name = "".join(f"[{k}]" if isinstance(k, int) else f"/{k}" for k in keys).lstrip("/")
-            if not isinstance(variable, nnx.Variable):
-                # A bare array may have been drawn at random, and must not be drawn again.
-                if isinstance(variable, jax.Array):
-                    constants[keys] = self.variable(NON_TRAINABLE, name, jnp.array, variable).value
-                continue
-            collection = "params" if isinstance(variable, nnx.Param) else NON_TRAINABLE
-            held = self.variable(collection, name, _first_value, variable)
-            variable.set_value(held.value)
-            if collection == NON_TRAINABLE:
-                statistics.append((held, variable))
-        nnx.update(module, nnx.from_flat_state(constants))
+            if isinstance(node, jax.Array):  # It may be random, and must not be drawn again.
+                if not (isinstance(nodes[keys[:-1]], nnx.Module) and isinstance(keys[-1], str)):
+                    owner = class_of(self.network).__name__
+                    raise ConfigError(f"{owner} holds {name} bare. Wrap it in nnx.Variable.")
+                kept = self.variable(NON_TRAINABLE, name, jnp.array, node)
+                setattr(nodes[keys[:-1]], keys[-1], nnx.data(kept.value))
+            elif isinstance(node, nnx.Variable) and not isinstance(node, passing):
+                collection = "params" if isinstance(node, nnx.Param) else NON_TRAINABLE
+                held = self.variable(collection, name, _first_value, node)
+                node.set_value(held.value)
+                if collection == NON_TRAINABLE:
+                    statistics.append((held, node))
         (module.train if train else module.eval)()
         names = _names(module.__call__)
         if "rngs" in names:
