@@ -168,7 +168,7 @@ def test_centered_rmsprop_survives_a_steady_gradient():
 @pytest.mark.parametrize(
     ("cls", "fields", "message"),
     [
-        (o.Sgd, {"nesterov": True}, "nesterov=True has no effect without momentum"),
+        (o.Sgd, {"nesterov": True}, "nesterov=True would be ignored without momentum"),
         (o.Sgd, {"clip_gradient_value": 0}, "use null"),
         (o.ShardedAdafactor, {"decay_adam": 0.9}, "without decay_method=adam"),
         (o.Optax, {"name": "adabeleif"}, "Did you mean adabelief"),

@@ -203,7 +203,7 @@ class Template(FieldType):
     base: type
 
     def _noun(self) -> str:
-        return f"the Params of a {'class' if self.base is object else self.base.__name__}"
+        return "the Params of any class" if self.base is object else f"{self.base.__name__} Params"
 
     def _convert(self, value: Any, path: str) -> Any:
         if _is_params(value):

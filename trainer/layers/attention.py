@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer.config import Configurable, Fixed, Params, PositiveFloat, PositiveInt
 from trainer.core.weight_params import WeightInit
+from trainer.layers import kernels
 from trainer.layers.base import BaseLayer
 from trainer.layers.linear import Linear
 from trainer.partitioning import BATCH_AXES, constrain
@@ -77,6 +78,7 @@ class Attention(BaseLayer):
         rotary: Rotary positions, if any.
         use_bias: Whether the projections have biases.
         output_init: The initializer of the output projection.
+        fuse: Whether to use cuDNN's fused kernel where the GPU and the shapes allow.
     """
 
     dim: PositiveInt
@@ -86,6 +88,7 @@ class Attention(BaseLayer):
     rotary: Params[Rotary] | None = None
     use_bias: bool = False
     output_init: WeightInit = WeightInit()
+    fuse: bool = True
 
     def create_layer_variables(self) -> None:
         linear = Linear.Params().Set(input_dim=self.dim, use_bias=self.use_bias)
@@ -104,14 +107,14 @@ class Attention(BaseLayer):
         if self.rotary is not None:
             rotate = self.rotary.Instantiate()
             query, key = rotate(query, layout.positions), rotate(key, layout.positions)
+        visible = None
         if layout.cache_len is not None:
             key, value = self._cached("keys", key, layout), self._cached("values", value, layout)
             visible = jnp.arange(layout.cache_len) <= layout.positions[:, :, None]
-        else:
-            visible = jnp.tri(x.shape[1], dtype=bool)[None]
-            if layout.segment_ids is not None:
-                visible &= layout.segment_ids[:, :, None] == layout.segment_ids[:, None, :]
-        return self.output(_attend(query, key, value, visible).reshape(*x.shape[:2], -1))
+        elif (ids := layout.segment_ids) is not None:
+            visible = jnp.tri(x.shape[1], dtype=bool) & (ids[:, :, None] == ids[:, None, :])
+        attended = kernels.attend(query, key, value, visible, fuse=self.fuse)
+        return self.output(attended.reshape(*x.shape[:2], -1))
 
     def _cached(self, name: str, new: jax.Array, layout: Layout) -> jax.Array:
         """Writes the new tokens' entries into the cache, and returns all of it."""
@@ -120,13 +123,3 @@ class Attention(BaseLayer):
         cache = jax.lax.dynamic_update_slice_in_dim(cache, new, layout.positions[0, 0], axis=1)
         self.put_variable(CACHE, name, cache)
         return cache
-
-
-def _attend(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:
-    """Takes and returns [batch, time, heads, depth]. `visible` is [batch or 1, time, keys]."""
-    group = query.shape[2] // key.shape[2]
-    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
-    key, value = (jnp.repeat(x, group, axis=1) if group > 1 else x for x in (key, value))
-    scores = jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
-    scores = jnp.where(visible[:, None], scores * query.shape[-1] ** -0.5, -1e30)
-    return (jax.nn.softmax(scores).astype(value.dtype) @ value).swapaxes(1, 2)

@@ -1,40 +1,50 @@
-"""Operations with hand-written gradients, where these beat autodiff's.
+"""The operations whose fastest form depends on the platform, or needs a hand-written gradient.
 
-They give the same values and gradients as their plain forms. Forward-mode differentiation does
-not pass through them.
+Each gives the values and gradients of its plain form. Forward-mode differentiation does not pass
+through the hand-written ones.
 """
 
 import functools
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
-
-def _materialized(x: jax.Array) -> jax.Array:
-    """Keeps XLA:CPU from folding a transpose into a matmul, which leaves its fast library."""
-    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+from trainer.core import platforms
 
 
-@jax.custom_vjp
-def _matmul(x: jax.Array, w: jax.Array) -> jax.Array:
-    return x @ w
+def _transposed(x: jax.Array) -> jax.Array:
+    """Swaps the last two axes in memory. Folded into a matmul, that would be slow on XLA:CPU."""
+    return jax.lax.optimization_barrier(x.mT)
 
 
-def _matmul_backward(saved: tuple[jax.Array, ...], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, w = saved
-    if x.shape[1] >= 4 * dy.shape[1]:  # It is cheaper to transpose `dy` and the result than `x`.
-        return dy @ w.T, _materialized(_materialized(dy.T) @ x).T
-    return dy @ w.T, _materialized(x.T) @ dy
-
-
-_matmul.defvjp(lambda x, w: (x @ w, (x, w)), _matmul_backward)
+def _transposed_times(a: jax.Array, b: jax.Array, *, is_a_larger: bool) -> jax.Array:
+    """Returns `aᵀb`. Transposing `b` and the result can be cheaper than transposing `a`."""
+    if is_a_larger:
+        return jax.lax.optimization_barrier(_transposed(b) @ a).mT
+    return _transposed(a) @ b
 
 
 def project(x: jax.Array, w: jax.Array) -> jax.Array:
     """Returns `x @ w`, for `x` of shape [..., in] and `w` of shape [in, out]."""
+    if platforms.current().name != "cpu":
+        return x @ w
     dtype = jnp.result_type(x, w)
     rows = x.reshape(-1, x.shape[-1]).astype(dtype)
-    return _matmul(rows, w.astype(dtype)).reshape(*x.shape[:-1], w.shape[1])
+    return _cpu_matmul(rows, w.astype(dtype)).reshape(*x.shape[:-1], w.shape[1])
+
+
+@jax.custom_vjp
+def _cpu_matmul(x: jax.Array, w: jax.Array) -> jax.Array:
+    return x @ w
+
+
+def _cpu_matmul_backward(saved: tuple[jax.Array, ...], dy: jax.Array) -> tuple[jax.Array, ...]:
+    x, w = saved
+    return dy @ w.T, _transposed_times(x, dy, is_a_larger=x.shape[1] >= 4 * dy.shape[1])
+
+
+_cpu_matmul.defvjp(lambda x, w: (x @ w, (x, w)), _cpu_matmul_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
@@ -66,3 +76,72 @@ def _standardize_backward(
 
 
 standardize.defvjp(_standardize_forward, _standardize_backward)
+
+
+def attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array | None, *, fuse: bool
+) -> jax.Array:
+    """Returns softmax(q·kᵀ/√depth)·v, for arrays of shape [batch, time, heads, depth].
+
+    Args:
+        query: The queries.
+        key: The keys, whose heads divide the queries'.
+        value: The values.
+        visible: Which keys each query sees, [batch or 1, queries, keys]. None is causal.
+        fuse: Whether cuDNN's fused kernel may be used.
+    """
+    platform = platforms.current()
+    if platform.name != "cpu":
+        return jax.nn.dot_product_attention(
+            query,
+            key,
+            value,
+            mask=None if visible is None else visible[:, None],
+            is_causal=visible is None,
+            implementation=attention_kernel(platform, query, key) if fuse else "xla",
+        )
+    group = query.shape[2] // key.shape[2]
+    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+    key, value = (jnp.repeat(x, group, axis=1) if group > 1 else x for x in (key, value))
+    visible = jnp.tri(query.shape[2], dtype=bool) if visible is None else visible[:, None]
+    return _cpu_attention(query, key, value, visible).swapaxes(1, 2)
+
+
+def attention_kernel(platform: platforms.Platform, query: Any, key: Any) -> Literal["cudnn", "xla"]:
+    """Chooses cuDNN's flash attention where the GPU and the shapes allow it."""
+    _, time, _, depth = query.shape
+    fits = depth % 8 == 0 and depth <= 128 and time % 2 == 0 and time == key.shape[1]
+    is_narrow = query.dtype in (jnp.bfloat16, jnp.float16)
+    return "cudnn" if (platform.cuda_capability or 0) >= 8 and is_narrow and fits else "xla"
+
+
+@jax.custom_vjp
+def _cpu_attention(
+    query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array
+) -> jax.Array:
+    """Takes and returns [batch, heads, time, depth]."""
+    return _cpu_attention_forward(query, key, value, visible)[0]
+
+
+def _cpu_attention_forward(
+    query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    scores = jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=jnp.float32)
+    scores = jnp.where(visible, scores * query.shape[-1] ** -0.5, -1e30)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    weights = (weights * (1 / weights.sum(-1, keepdims=True))).astype(value.dtype)
+    output = weights @ value
+    return output, (query, key, value, weights, output)
+
+
+def _cpu_attention_backward(saved: tuple[jax.Array, ...], dy: jax.Array) -> tuple[Any, ...]:
+    query, key, value, weights, output = saved
+    d_weights = jnp.einsum("bhqd,bhkd->bhqk", dy, value, preferred_element_type=jnp.float32)
+    # This is the sum of weights · d_weights over the keys, taken over the shorter axis.
+    expected = jnp.sum(dy * output, -1, keepdims=True, dtype=jnp.float32)
+    d_scores = (weights * (d_weights - expected) * query.shape[-1] ** -0.5).astype(query.dtype)
+    d_key = _transposed_times(d_scores, query, is_a_larger=True)
+    return d_scores @ key, d_key, _transposed_times(weights, dy, is_a_larger=True), None
+
+
+_cpu_attention.defvjp(_cpu_attention_forward, _cpu_attention_backward)

@@ -3,14 +3,14 @@
 import functools
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.core import processes
+from trainer.core import platforms, processes
 from trainer.core.background import in_background
 from trainer.core.errors import ConfigError, DataError
 from trainer.runs import metrics, steps
@@ -83,7 +83,11 @@ class Repeated:
         """The executable. Compiling on another thread leaves this one free to handle signals."""
         with self._program.in_mesh():
             lowered = self.traced.lower()
-        return in_background(lambda: lowered.compile(compiler_options(self._program)))
+        # Not a daemon thread: a compilation that outlives the interpreter aborts the process.
+        pool = ThreadPoolExecutor(1)
+        future = pool.submit(lowered.compile, compiler_options(self._program))
+        pool.shutdown(wait=False)
+        return future
 
     def metric_names(self) -> list[str]:
         """Returns the names of the model's metrics, derived ones included."""
@@ -102,8 +106,15 @@ class Repeated:
 
 def compiler_options(program: Program) -> dict[str, Any]:
     experiment = program.experiment
-    exact = {"xla_gpu_deterministic_ops": True} if experiment.deterministic else {}
-    return {**exact, **(experiment.compiler_options or {})}
+    options: dict[str, Any] = (
+        {"xla_gpu_deterministic_ops": True} if experiment.deterministic else {}
+    )
+    model = program.model.model
+    unrolled_remat = getattr(model, "remat", None) and not getattr(model, "scan_layers", False)
+    if unrolled_remat and platforms.current().name == "cpu":
+        # XLA:CPU would drop the barriers that keep recomputation late, and so save no memory.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    return {**options, **(experiment.compiler_options or {})}
 
 
 def check_compiler_options(program: Program) -> None:

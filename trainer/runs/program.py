@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from trainer.config import Params
+from trainer.core import platforms
 from trainer.core.errors import ConfigError
 from trainer.core.train_state import TrainState
 from trainer.core.weight_params import NON_TRAINABLE
@@ -82,7 +83,7 @@ class Program:
     @property
     def avoids_loops(self) -> bool:
         """XLA:CPU gives a convolution's gradient its fast form only outside any loop."""
-        return self.model.has_convolutions and jax.default_backend() == "cpu"
+        return self.model.has_convolutions and platforms.current().name == "cpu"
 
     @property
     def capacity(self) -> int:
@@ -130,9 +131,13 @@ class Program:
             merged = {name: loaded.get(name, a).astype(a.dtype) for name, a in fresh.items()}
             return self.learner.from_named_leaves(merged, self.specs)
 
+        # It runs once, and on a CPU optimizing the random draws takes longer than they do.
+        options = {"xla_backend_optimization_level": 0} if platforms.current().name == "cpu" else {}
         with self.in_mesh(), warnings.catch_warnings(action="ignore", category=UserWarning):
             # JAX warns of donated arrays that it cannot reuse, such as repeated counters.
-            make_sharded = jax.jit(make, out_shardings=self.shardings, donate_argnums=0)
+            make_sharded = jax.jit(
+                make, out_shardings=self.shardings, donate_argnums=0, compiler_options=options
+            )
             return jax.block_until_ready(make_sharded(dict(loaded), self.root_key()))
 
     def _narrow_frozen_variables(self) -> None:
