@@ -73,7 +73,7 @@ def start(values: flags.FlagValues) -> None:
             count,
             index,
             # Processes on one machine take one GPU each.
-            local_device_ids=[index] if place and not values.cpu_devices else None,
+            local_device_ids=[place[2]] if place and not values.cpu_devices else None,
             cluster_detection_method=_detection_method(values.cluster),
             coordinator_bind_address=address if is_loopback else None,
             initialization_timeout=values.join_timeout + _GOODBYE_SECONDS,

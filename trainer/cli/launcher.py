@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from typing import IO
 
 from trainer.cli.children import Children
@@ -41,7 +42,7 @@ def run_workers(count: int) -> int:
         return _supervise(workers, logs)
 
 
-def _supervise(workers: list[subprocess.Popen[bytes]], logs: list[IO[bytes] | None]) -> int:
+def _supervise(workers: list[subprocess.Popen[bytes]], logs: Sequence[IO[bytes] | None]) -> int:
     while not (failed := [i for i, worker in enumerate(workers) if worker.poll()]):
         if all(worker.returncode == 0 for worker in workers):
             return 0

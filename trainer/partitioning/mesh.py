@@ -84,7 +84,7 @@ def device_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> jax.sharding.M
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     by_process = slices == 1 and devices[0].platform != "tpu"
     islands = len(counts) if by_process else slices
-    across = []
+    across: list[int] = []
     for size in sizes.values():
         across.append(math.gcd(size, islands // math.prod(across)))
     within = [size // outer for size, outer in zip(sizes.values(), across, strict=True)]

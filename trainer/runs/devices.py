@@ -14,7 +14,7 @@ from trainer.core.files import cache_folder
 
 def use_compile_cache() -> None:
     """Keeps compiled steps on disk, unless the user has set JAX's cache up already."""
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = cache_folder("xla")
     with contextlib.suppress(OSError):
