@@ -87,7 +87,7 @@ def main() -> int:
     def run(index: int, processes: int, plan: Plan) -> Ordeal | None:
         scratch = root / f"series-{index}"
         (disk := scratch / "disk").mkdir(parents=True)
-        ordeal = Ordeal(scratch, disk, processes, options.seed)
+        ordeal = Ordeal(scratch, disk, processes, options.seed, spares_events=index > 1)
         try:
             with damage.small_disk(disk) if can_fill else contextlib.nullcontext():
                 ordeal.run([fault for fault in plan if can_fill or fault[0] != FULL_DISK])

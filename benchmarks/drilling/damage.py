@@ -74,7 +74,7 @@ def fill(disk: Path) -> None:
 
 
 def free(disk: Path) -> None:
-    (disk / "ballast").unlink()
+    (disk / "ballast").unlink(missing_ok=True)
 
 
 def enter_mount_namespace() -> bool:

@@ -1,6 +1,7 @@
 """Puts runs through faults, one launch after another, and checks each promise on the way."""
 
 import collections
+import contextlib
 import itertools
 import json
 import os
@@ -38,8 +39,11 @@ class Ordeal:
         slowest_stop: The most seconds from a signal to the exit.
     """
 
-    def __init__(self, scratch: Path, disk: Path, processes: int, seed: int) -> None:
-        """`disk` holds the workdirs. It is filled to the brim, if the plan has a full disk."""
+    def __init__(
+        self, scratch: Path, disk: Path, processes: int, seed: int, *, spares_events: bool
+    ) -> None:
+        """`disk` holds the workdirs. Events can be compared only if their file is spared."""
+        self._spares_events = spares_events
         self.faults: collections.Counter[tuple[str, str]] = collections.Counter()
         self.tally: collections.Counter[str] = collections.Counter()
         self.slowest_stop = 0.0
@@ -98,8 +102,9 @@ class Ordeal:
         target = target if self.processes > 1 else launch.process.pid
         sent = time.monotonic()
         for number in SIGNALS[fault]:
-            if launch.process.poll() is None:
-                os.kill(target, number)
+            with contextlib.suppress(ProcessLookupError):
+                if launch.process.poll() is None:
+                    os.kill(target, number)
             time.sleep(0.01)
         launch.wait_until()
         status = launch.process.returncode
@@ -116,8 +121,7 @@ class Ordeal:
 
     def _harm_files(self) -> None:
         for part, kind in itertools.islice(self._loose_harms, 3):
-            # Every other run keeps its events whole, so that they can be compared too.
-            if part == "events.jsonl" and self.tally["runs"] % 2 == 0:
+            if part == "events.jsonl" and self._spares_events:
                 continue
             if damage.harm(self._workdir, part, kind, self._random):
                 self.faults[kind, part] += 1
@@ -222,7 +226,8 @@ def _outcome(workdir: Path) -> dict[str, Any]:
     arguments = ocp.args.PyTreeRestore(restore_args=as_numpy)
     arrays = ocp.PyTreeCheckpointHandler().restore(folder / "state", args=arguments)
     rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    events = (workdir / "events.jsonl").read_text(errors="replace").splitlines()
+    log = workdir / "events.jsonl"
+    events = log.read_text(errors="replace").splitlines() if log.exists() else []
     return {
         "arrays": {name: array.tobytes() for name, array in arrays.items()},
         "metrics": [
