@@ -48,7 +48,7 @@ def run(words: list[str], values: flags.FlagValues) -> None:
     from trainer.runs.trained import load_trained
 
     try:
-        sampling = Sampling(**{name: values[name].value for name in _SAMPLING})
+        sampling = Sampling(**{name: getattr(values, name) for name in _SAMPLING})
     except ConfigError as error:
         raise ConfigError(f"--{error}") from None
     overrides += ["eval_ema=true"] if values.ema else []

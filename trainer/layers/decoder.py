@@ -80,6 +80,7 @@ class Decoder(BaseLayer):
         scan_layers: Whether to stack the blocks under scan, so that compile time does not grow
             with depth.
         remat: What the backward pass recomputes: null, `dots` (all but projections) or `full`.
+        fuse_attention: Whether to use cuDNN's fused attention where the GPU and the shapes allow.
         params_init: The initializer of all matrices. Those that write to the residual stream are
             scaled down by `sqrt(2 * num_layers)`.
     """
@@ -102,6 +103,7 @@ class Decoder(BaseLayer):
     dropout: DropoutRate = 0.0
     scan_layers: bool = False
     remat: Remat = None
+    fuse_attention: bool = True
     params_init: WeightInit = WeightInit.Gaussian(0.02)
 
     def validate(self) -> None:
@@ -143,6 +145,7 @@ class Decoder(BaseLayer):
             num_kv_heads=self.num_kv_heads or self.num_heads,
             head_dim=self.head_dim or self.dim // self.num_heads,
             rotary=self.rotary,
+            fuse=self.fuse_attention,
             **shared,
         )
         feed_forward = FeedForward.Params().Set(

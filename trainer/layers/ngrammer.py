@@ -1,6 +1,6 @@
 """N-grammer embeddings (arXiv:2207.06366), over token ids or a vector quantizer's codes."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import flax.linen as nn
 import jax
@@ -51,7 +51,10 @@ class VectorQuantizer(BaseLayer):
         size = self.latent_dim or self.dim
         depth = size // self.num_groups
         shapes = {"codebook": [self.num_groups, self.num_latent_classes, depth]}
-        mappings = {"codebook": ["mdl", "data", None], "projection": ["data", "mdl"]}
+        mappings: dict[str, Any] = {
+            "codebook": ["mdl", "data", None],
+            "projection": ["data", "mdl"],
+        }
         if size != self.dim:
             shapes["projection"] = [self.dim, size]
         for name, shape in shapes.items():

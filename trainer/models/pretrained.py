@@ -31,6 +31,7 @@ class PretrainedLm(BaseModel):
         dropout: As in `TransformerLm`. The rates in config.json are not used.
         scan_layers: As in `TransformerLm`.
         remat: As in `TransformerLm`.
+        fuse_attention: As in `TransformerLm`.
     """
 
     _field_hints = {"name": Annotated[str, IsPath(or_name=True)] | None}
@@ -38,6 +39,7 @@ class PretrainedLm(BaseModel):
     dropout: DropoutRate = 0.0
     scan_layers: bool = False
     remat: Remat = None
+    fuse_attention: bool = True
 
     def validate(self) -> None:
         self.refuse_unless(False, "variables that start at random", "params_init")
@@ -58,8 +60,8 @@ class PretrainedLm(BaseModel):
         """Returns the Params of the `TransformerLm` that config.json describes."""
         files = self.files()
         config = files.config()
-        own = ("name", "lora", "dropout", "scan_layers", "remat")
-        params = Params(_Loaded, **hf_configs.decoder_fields(config, files.title))
+        own = ("name", "lora", "dropout", "scan_layers", "remat", "fuse_attention")
+        params: Any = Params(_Loaded, **hf_configs.decoder_fields(config, files.title))
         # Messages should name its fields as they would this model's.
         vars(params)["_place"] = vars(self.params).get("_place", (None, ""))
         return params.Set(

@@ -53,6 +53,7 @@ def _convert(checkpoint: Checkpoint, ema: bool) -> tuple[dict[str, bytes], dict[
             f"--format hf needs a TransformerLm or a PretrainedLm, and this model is a "
             f"{type(model).__name__}. Use --format safetensors."
         )
+    decoder: Any
     if isinstance(model, PretrainedLm):
         decoder, source = model.decoder().Instantiate(), model.files()
         config, files = source.config(), _copies(source, "generation_config.json")
