@@ -28,7 +28,11 @@ def assert_same_with_gradients(fast, plain, *shapes):
 
 @pytest.mark.parametrize("shape", [(8, 2), (3, 5)])
 def test_projection_equals_autodiff(shape):
-    assert_same_with_gradients(kernels.project, jnp.matmul, (2, 3, shape[0]), shape)
+    assert_same_with_gradients(kernels.project, jnp.matmul, (2, 150, shape[0]), shape)
+
+
+def test_gelu_equals_autodiff():
+    assert_same_with_gradients(lambda x: kernels.gelu(3 * x), lambda x: jax.nn.gelu(3 * x), (200,))
 
 
 @pytest.mark.parametrize("center", [False, True])
@@ -81,7 +85,9 @@ def test_cudnn_is_chosen_only_where_it_runs(platform, dtype, time, depth, expect
 
 @pytest.mark.parametrize(("platform", "target"), [("gpu", "cuda"), ("tpu", "tpu")])
 def test_the_step_lowers_for_accelerators_in_bfloat16_without_cpu_tricks(platform, target):
-    params = trainer.load_config(*helpers.small_lm("precision=bfloat16", "mesh.mdl=2", "model.dim=64"))
+    params = trainer.load_config(
+        *helpers.small_lm("precision=bfloat16", "mesh.mdl=2", "model.dim=64")
+    )
 
     with assuming(Platform(platform)):
         program = Program(params)

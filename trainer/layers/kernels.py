@@ -5,6 +5,7 @@ through the hand-written ones.
 """
 
 import functools
+import math
 from typing import Any, Literal
 
 import jax
@@ -27,7 +28,8 @@ def _transposed_times(a: jax.Array, b: jax.Array, *, is_a_larger: bool) -> jax.A
 
 def project(x: jax.Array, w: jax.Array) -> jax.Array:
     """Returns `x @ w`, for `x` of shape [..., in] and `w` of shape [in, out]."""
-    if platforms.current().name != "cpu":
+    # With few rows, the transposes below cost more than they save.
+    if platforms.current().name != "cpu" or x.size <= 256 * x.shape[-1]:
         return x @ w
     dtype = jnp.result_type(x, w)
     rows = x.reshape(-1, x.shape[-1]).astype(dtype)
@@ -45,6 +47,31 @@ def _cpu_matmul_backward(saved: tuple[jax.Array, ...], dy: jax.Array) -> tuple[j
 
 
 _cpu_matmul.defvjp(lambda x, w: (x @ w, (x, w)), _cpu_matmul_backward)
+
+
+_GELU_LINEAR = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """Returns GELU in its tanh form."""
+    return _cpu_gelu(x) if platforms.current().name == "cpu" else jax.nn.gelu(x)
+
+
+@jax.custom_vjp
+def _cpu_gelu(x: jax.Array) -> jax.Array:
+    return jax.nn.gelu(x)
+
+
+def _cpu_gelu_backward(x: jax.Array, dy: jax.Array) -> tuple[jax.Array]:
+    x = jax.lax.optimization_barrier(x)  # Otherwise XLA keeps the forward pass's tanh in memory.
+    squared = x * x
+    t = jnp.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * squared))
+    inner_slope = _GELU_LINEAR + 3 * _GELU_CUBIC * jnp.minimum(squared, 1e4)  # Float16 overflows.
+    return (dy * 0.5 * (1 + t + x * (1 - t * t) * inner_slope),)
+
+
+_cpu_gelu.defvjp(lambda x: (jax.nn.gelu(x), x), _cpu_gelu_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))

@@ -20,7 +20,7 @@ Split = Literal["output", "input"]
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu": kernels.gelu,
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
     "silu": jax.nn.silu,
     "tanh": jnp.tanh,

@@ -1,6 +1,7 @@
 """An experiment made concrete for some devices: its data, model, learner and shardings."""
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Mapping
@@ -113,7 +114,16 @@ class Program:
 
     def named(self, state: TrainState) -> dict[str, Any]:
         """Returns the state's leaves under their names in a checkpoint."""
-        return self.learner.named_leaves(state, self.specs)
+        leaves = jax.tree.leaves(state)
+        return {name: leaves[index] for name, index in self._leaf_indices.items()}
+
+    @functools.cached_property
+    def _leaf_indices(self) -> dict[str, int]:
+        """Naming the slots takes a trace of the optimizers, which each save need not repeat."""
+        structure = jax.tree.structure(self.state_specs)
+        return self.learner.named_leaves(
+            structure.unflatten(range(structure.num_leaves)), self.specs
+        )
 
     def root_key(self) -> np.ndarray:
         """Returns the bits of the key from which all of the model's randomness derives."""

@@ -15,7 +15,7 @@ def describe(program: Program) -> list[str]:
     experiment, model = program.experiment, program.model.model
     sizes = {path: math.prod(spec.full_shape) for path, spec in program.specs.items()}
     state_bytes = sum(spec.nbytes for spec in jax.tree.leaves(program.state_specs))
-    label = " ".join(filter(None, [type(model).__name__, model.name]))
+    label = " ".join(filter(None, [class_of(experiment.model).__name__, model.name]))
     examples = program.data.epoch_size()
     epochs = (experiment.num_steps or 0) * experiment.batch_size / examples
     axes = ", ".join(f"{axis}={size}" for axis, size in program.sizes.items())

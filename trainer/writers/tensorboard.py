@@ -34,15 +34,15 @@ class TensorBoard(BaseWriter):
             self._records.close()
 
     def _append(self, rows: Sequence[Row]) -> None:
-        # Imported at the first row, which keeps it out of the time to the first step.
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
-        from tensorboardX.record_writer import RecordWriter
+        # Imported only now, so that commands that write no rows need not wait for it.
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         def add(**fields: Any) -> None:
             self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
         if self._records is None:
-            self._records = RecordWriter(str(self._path))
+            self._records = RecordWriter(self._path.open("ab"))
             add(file_version="brain.Event:2")
             # Tells a TensorBoard that is already running to forget the replaced file.
             add(step=0, session_log=SessionLog(status=SessionLog.START))
