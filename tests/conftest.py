@@ -7,6 +7,8 @@ import tempfile
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+# The tests spend most of their time compiling minute models, so optimizing those does not pay.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # xdist's workers inherit the folder, so that what one compiles serves the others.
 _OWNS_CACHE = "TRAINER_CACHE" not in os.environ
 if _OWNS_CACHE:

@@ -24,6 +24,7 @@ _MODULES = (
     "losses",
     "models",
     "optimizers",
+    "partitioning",
     "py_utils",
     "schedules",
     "stateful",

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainer.core import platforms, processes
-from trainer.core.background import in_background
+from trainer.core.background import compile_in_background, in_background
 from trainer.core.errors import ConfigError, DataError
 from trainer.runs import metrics, steps
 from trainer.runs.program import Program
@@ -83,11 +83,7 @@ class Repeated:
         """The executable. Compiling on another thread leaves this one free to handle signals."""
         with self._program.in_mesh():
             lowered = self.traced.lower()
-        # Not a daemon thread: a compilation that outlives the interpreter aborts the process.
-        pool = ThreadPoolExecutor(1)
-        future = pool.submit(lowered.compile, compiler_options(self._program))
-        pool.shutdown(wait=False)
-        return future
+        return compile_in_background(lowered, compiler_options(self._program))
 
     def metric_names(self) -> list[str]:
         """Returns the names of the model's metrics, derived ones included."""

@@ -25,12 +25,14 @@ class Job:
         best: What `checkpoint.keep_best` ranks by, if it is on.
     """
 
-    def __init__(self, params: Params[Experiment]) -> None:
+    def __init__(self, params: Params[Experiment], *, is_new_run: bool = False) -> None:
         self.program = program = Program(params)
         experiment = program.experiment
         check_compiler_options(program)
         self.identity = changes.identity(program)
         self.summary = summary.describe(program)
+        if is_new_run and experiment.init_from is None:
+            _ = program.fresh_state_maker  # Another core compiles it while this one traces.
         self.step = Repeated(program, train=True)
         self.evaluator = None if experiment.eval_every is None else Evaluator(program)
         self.callbacks = [callback.Instantiate() for callback in experiment.callbacks]

@@ -5,6 +5,7 @@ import functools
 import math
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from trainer.config import Params
 from trainer.core import platforms
+from trainer.core.background import compile_in_background
 from trainer.core.errors import ConfigError
 from trainer.core.train_state import TrainState
 from trainer.core.weight_params import NON_TRAINABLE
@@ -131,7 +133,15 @@ class Program:
 
     def make_state(self, loaded: Mapping[str, jax.Array]) -> TrainState:
         """Returns the state, sharded from the start: `loaded` by name, and the rest fresh."""
+        make = self._compile_state_maker(dict(loaded)) if loaded else self.fresh_state_maker
+        return jax.block_until_ready(make.result()(dict(loaded), self.root_key()))
 
+    @functools.cached_property
+    def fresh_state_maker(self) -> Future[Any]:
+        """The executable for a state with nothing loaded. Reading this starts its compilation."""
+        return self._compile_state_maker({})
+
+    def _compile_state_maker(self, loaded: dict[str, jax.Array]) -> Future[Any]:
         def make(loaded: dict[str, jax.Array], key: jax.Array) -> TrainState:
             variables = {p: loaded[VARIABLES + p] for p in self.specs if VARIABLES + p in loaded}
             if len(variables) < len(self.specs):
@@ -141,14 +151,13 @@ class Program:
             merged = {name: loaded.get(name, a).astype(a.dtype) for name, a in fresh.items()}
             return self.learner.from_named_leaves(merged, self.specs)
 
-        # It runs once, and on a CPU optimizing the random draws takes longer than they do.
-        options = {"xla_backend_optimization_level": 0} if platforms.current().name == "cpu" else {}
         with self.in_mesh(), warnings.catch_warnings(action="ignore", category=UserWarning):
             # JAX warns of donated arrays that it cannot reuse, such as repeated counters.
-            make_sharded = jax.jit(
-                make, out_shardings=self.shardings, donate_argnums=0, compiler_options=options
-            )
-            return jax.block_until_ready(make_sharded(dict(loaded), self.root_key()))
+            sharded = jax.jit(make, out_shardings=self.shardings, donate_argnums=0)
+            lowered = sharded.lower(loaded, self.root_key())
+        # It runs once, and on a CPU optimizing the random draws takes longer than they do.
+        options = {"xla_backend_optimization_level": 0} if platforms.current().name == "cpu" else {}
+        return compile_in_background(lowered, options)
 
     def _narrow_frozen_variables(self) -> None:
         frozen = [

@@ -89,7 +89,7 @@ def train(
         # A new one is created only when nothing is left to refuse.
         if is_old := processes.on_primary(folder.holds_run):
             lock()
-        job = processes.together(lambda: Job(params))
+        job = processes.together(lambda: Job(params, is_new_run=not is_old))
         _check_same_job({"the data's content": job.identity["data_fingerprint"]})
         span = parse_span(profile, job.program.experiment.num_steps or 0)
         start = _find_start(job, folder, resets)
