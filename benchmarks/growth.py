@@ -34,13 +34,13 @@ def main() -> None:
     print(f"The last tenth of 20,000 steps runs at {last / first:.2f} times the first's speed.")
     print(f"The run needs {long_memory / short_memory:.2f} times the memory of one of 2,000 steps.")
 
-    # 42 million parameters, with Adam's two slots, are 503 MB. The save falls in step 9's row.
+    # 42 million parameters, with Adam's two slots, are 503 MB. A save falls in the next step's row.
     large = ["model.dim=1024", "model.num_layers=3", "model.max_len=3850", "data.seq_len=4"]
-    rows, _ = train(*large, "batch_size=1", "num_steps=15", "log_every=1", "checkpoint.every=8")
+    rows, _ = train(*large, "batch_size=1", "num_steps=61", "log_every=1", "checkpoint.every=30")
     seconds = [1 / row["steps_per_sec"] for row in rows]
-    usual = statistics.median(seconds[1:8])
-    print(f"A step takes {usual:.2f} s. A 503 MB save adds {seconds[8] - usual:.2f} s to the next,")
-    print(f"and {sum(seconds[8:]) - 7 * usual:.2f} s to the next seven, as it shares their cores.")
+    usual = statistics.median(seconds)
+    print(f"A step takes {usual:.2f} s. The first 503 MB save adds {seconds[30] - usual:.2f} s.")
+    print(f"The second adds {seconds[60] - usual:.2f} s.")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,8 @@ def checksum(array: jax.Array) -> tuple[str, bool]:
 
 @jax.jit
 def _sums(array: jax.Array) -> jax.Array:
-    non_finite = jnp.any(~jnp.isfinite(array)).astype(jnp.uint32)
+    array = jnp.atleast_1d(array)
+    non_finite = (~jnp.isfinite(array)).astype(jnp.uint32)
     if array.dtype == bool:
         array = array.astype(jnp.uint8)
     width = min(array.dtype.itemsize, 4)
@@ -34,7 +35,14 @@ def _sums(array: jax.Array) -> jax.Array:
         stride = np.uint32(math.prod(words.shape[axis + 1 :]) % 2**32)
         index += stride * jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)
     mixed = [_mix(words ^ (index * np.uint32(a) + np.uint32(b))) for a, b in _LANES]
-    return jnp.stack([*(jnp.sum(lane, dtype=jnp.uint32) for lane in mixed), non_finite])
+    # One reduction of all three is one pass. Three reductions would each store their input.
+    rows = jax.lax.reduce(
+        (*mixed, jax.lax.broadcast_in_dim(non_finite, words.shape, range(array.ndim))),
+        (np.uint32(0),) * 3,
+        lambda a, b: (a[0] + b[0], a[1] + b[1], a[2] | b[2]),
+        [words.ndim - 1],
+    )
+    return jnp.stack([rows[0].sum(), rows[1].sum(), rows[2].any()], dtype=jnp.uint32)
 
 
 def _mix(x: jax.Array) -> jax.Array:
