@@ -25,6 +25,7 @@ _MODULES = (
     "models",
     "optimizers",
     "partitioning",
+    "partitioning",
     "py_utils",
     "schedules",
     "stateful",

@@ -1,7 +1,7 @@
 """Lingvo's names for layers, their context and their sharding."""
 
-from trainer.core.summaries import JaxContext, add_summary
+from trainer.core.summaries import JaxContext
 from trainer.layers.base import BaseLayer
-from trainer.partitioning import var_partition_specs
+from trainer.partitioning.sharding import var_partition_specs
 
-__all__ = ["BaseLayer", "JaxContext", "add_summary", "var_partition_specs"]
+__all__ = ["BaseLayer", "JaxContext", "var_partition_specs"]

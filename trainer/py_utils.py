@@ -2,12 +2,6 @@
 
 from trainer.core.nested_map import NestedMap
 from trainer.core.paths import extract_prefixed_keys_from_nested_map
-from trainer.core.weight_params import WeightInit, WeightParams, weight_params
+from trainer.core.weight_params import WeightInit, weight_params
 
-__all__ = [
-    "NestedMap",
-    "WeightInit",
-    "WeightParams",
-    "extract_prefixed_keys_from_nested_map",
-    "weight_params",
-]
+__all__ = ["NestedMap", "WeightInit", "extract_prefixed_keys_from_nested_map", "weight_params"]

@@ -88,7 +88,7 @@ def test_a_longer_run_shows_the_jump_in_its_rate_and_what_holds_it(capsys):
 def test_a_reset_restarts_the_slots_once_and_not_the_schedule(finished, capsys):
     toy.train("num_steps=30", reset=["optimizer"], stop_at=22)
     assert (saved(22, "slots/w/count"), saved(22, "counters/updates")) == (2, 22)
-    toy.train("num_steps=30", reset=["optimizer"], stop_at=24)
+    toy.train("num_steps=30", "peak_flops=1e12", reset=["optimizer"], stop_at=24)
     assert "To reset again here, use --reset optimizer@22" in capsys.readouterr().err
     assert saved(24, "slots/w/count") == 4
     with pytest.raises(trainer.ConfigError, match="resumes from step 24"):

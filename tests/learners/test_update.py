@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from trainer import ConfigError, Params, base_layer, schedules
-from trainer.learners import Assignment, Ema, Learner, LossScale, MultiOptimizerLearner
+from trainer.learners import Ema, Learner, LossScale, MultiOptimizerLearner
+from trainer.learners.routing import Assignment
 from trainer.optimizers import Adam, AdamW, Lamb, Muon, Sgd
 from trainer.py_utils import weight_params
 from trainer.train_states import TrainState

@@ -232,6 +232,22 @@ def test_a_model_from_scratch_exports_with_a_tokenizer_of_bytes(form):
     assert trainer.data.Text(tokenizer="out").codec.encode(text) == list(text.encode())
 
 
+def test_an_export_takes_the_tokenizer_along_with_its_end_token():
+    pytest.importorskip("tokenizers")
+    model = {"type": "WordLevel", "vocab": {"?": 0, "end": 1}, "unk_token": "?"}
+    content = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}}
+    Path("words.json").write_text(json.dumps({**content, "model": model}))
+    Path("tokenizer_config.json").write_text('{"model_max_length": 8}')
+    settings = ["data.tokenizer=words.json", "data.eos_token=end"]
+    helpers.train(helpers.small_lm("num_steps=0", "eval_every=null", *settings))
+
+    export_hf("run", Path("out"), None, False)
+
+    assert Path("out/tokenizer.json").read_bytes() == Path("words.json").read_bytes()
+    saved = json.loads(Path("out/tokenizer_config.json").read_text())
+    assert (saved["eos_token"], saved["model_max_length"]) == ("end", 8)
+
+
 def test_a_model_that_transformers_lacks_is_not_exported():
     helpers.train(helpers.small_lm("num_steps=0", "eval_every=null", "model.gated=true"))
 

@@ -12,6 +12,7 @@ import trainer
 from tests import helpers
 from trainer import ConfigError, data, models, optimizers, py_utils
 from trainer.runs.loading import with_overrides
+from trainer.runs.trained import load_trained
 
 
 class Counting(data.BaseData):
@@ -68,6 +69,28 @@ def test_eval_examples_takes_the_first_ones():
     trainer.train(slope(eval_examples=5), "run")
 
     assert [(row["x"], row["examples"]) for row in helpers.rows("run", "eval")] == [(2, 5)]
+
+
+class Summarizing(Slope):
+    summary: str
+
+    def compute_metrics(self, batch, *, train):
+        self.add_summary(self.summary, self.theta.w)
+        return super().compute_metrics(batch, train=train)
+
+
+@pytest.mark.parametrize("name", ["step", "loss", "grad_norm"])
+def test_a_summary_cannot_take_the_place_of_another_value_in_the_row(name):
+    with pytest.raises(ConfigError, match=f"a summary '{name}'"):
+        trainer.train(slope(model=Summarizing.Params().Set(summary=name)), "run")
+
+
+def test_evaluating_a_run_with_no_eval_split_asks_for_one():
+    words = helpers.small_lm("num_steps=0", "eval_every=null", "data.eval_fraction=null")
+    helpers.train(words)
+
+    with pytest.raises(ConfigError, match=r"no eval split.*data\.eval_paths"):
+        load_trained("run", [], None).evaluate()
 
 
 def test_num_epochs_sets_the_length():

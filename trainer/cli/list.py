@@ -9,6 +9,7 @@ Example:
 from absl import flags
 
 from trainer.cli import command
+from trainer.core.console import format_table
 from trainer.runs.bundled import bundled_configs, summary_of
 
 
@@ -18,7 +19,4 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(words: list[str], values: flags.FlagValues) -> None:
     command.positional(words)
-    configs = bundled_configs()
-    width = max(map(len, configs)) + 2
-    for name, file in configs.items():
-        print(f"{name:<{width}}{summary_of(file)}")
+    print(format_table([[name, summary_of(file)] for name, file in bundled_configs().items()]))

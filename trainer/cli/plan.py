@@ -19,7 +19,7 @@ from typing import Any
 from absl import flags
 
 from trainer.cli import command
-from trainer.core.console import format_bytes
+from trainer.core.console import format_bytes, format_table
 from trainer.core.errors import ConfigError
 
 
@@ -52,11 +52,11 @@ def run(words: list[str], values: flags.FlagValues) -> int:
     if values.json:
         print(json.dumps(plan))
     else:
-        print("\n".join([*_table(plan), "", *_totals(plan), *_verdict(plan, words, values.memory)]))
+        print("\n".join([_table(plan), "", *_totals(plan), *_verdict(plan, words, values.memory)]))
     return 0 if plan.get("fits", True) else 1
 
 
-def _table(plan: Mapping[str, Any]) -> list[str]:
+def _table(plan: Mapping[str, Any]) -> str:
     rows = [["variable", "shape", "dtype", "optimizer", "decay", "sharding", "bytes", "slots"]]
     for variable in plan["variables"]:
         splits = ["+".join(s) if isinstance(s, tuple) else s or "-" for s in variable["sharding"]]
@@ -72,14 +72,7 @@ def _table(plan: Mapping[str, Any]) -> list[str]:
                 format_bytes(variable["optimizer_bytes_per_device"]),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if index >= len(row) - 2 else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    ]
+    return format_table(rows, right_aligned=2)
 
 
 def _totals(plan: Mapping[str, Any]) -> Iterator[str]:
@@ -109,7 +102,7 @@ def _verdict(plan: Mapping[str, Any], words: list[str], memory: float | None) ->
     held = plan["bytes_per_device"]
     advice = "shorter examples, a lower precision or a smaller batch"
     if held["variables"] + held["optimizer"] > held["activations"]:
-        advice = "an optimizer with fewer slots, such as Adafactor"
+        advice = "an optimizer with fewer slots, such as ShardedAdafactor"
     settings = f" ({' '.join(plan['overrides'])})" if plan["overrides"] else ""
     return [
         "",

@@ -1,6 +1,7 @@
 """Messages for the person who runs the job. They go to stderr, which leaves stdout for results."""
 
 import sys
+from collections.abc import Sequence
 
 _muted = False
 
@@ -31,3 +32,11 @@ def format_bytes(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def format_table(rows: Sequence[Sequence[str]], right_aligned: int = 0) -> str:
+    """Lines cells up in columns, the last `right_aligned` of them on their right edge."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.ljust] * (len(widths) - right_aligned) + [str.rjust] * right_aligned
+    lines = (zip(pads, row, widths, strict=True) for row in rows)
+    return "\n".join("  ".join(pad(cell, n) for pad, cell, n in line).rstrip() for line in lines)

@@ -20,14 +20,19 @@ class Damaged(RunError):
     """A checkpoint that is not as it was written."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """Returns a sentence with the names nearest to `word`, or all of them if none is near."""
+def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> str:
+    """Returns a sentence with the names nearest to `word`.
+
+    If none is near, it returns `otherwise`, or by default a sentence with all of them.
+    """
     names = sorted(set(known))
     by_lower = {name.lower(): name for name in names}
     near = [by_lower[n] for n in difflib.get_close_matches(word.lower(), by_lower, n=3, cutoff=0.7)]
     near = near or [name for name in names if len(word) > 1 and word.lower() in name.lower()][:3]
     if near:
         return f"Did you mean {' or '.join(near)}?"
+    if otherwise is not None:
+        return otherwise
     return f"Choose from: {', '.join(names)}." if names else ""
 
 
@@ -36,3 +41,8 @@ def some(items: Iterable[object], limit: int = 3) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """Returns the start of a library's error, which may go on for pages."""
+    return str(error).strip().partition("\n")[0][:300]

@@ -1,16 +1,43 @@
 """File writes that a kill cannot tear, and the folder for caches."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
+
+from trainer.core.errors import RunError
 
 TEMPORARY_PREFIX = ".tmp-"
 
 
 def write_atomically(path: Path, content: str) -> None:
     """Replaces a file so that readers, and a crash, see either all the old text or all the new."""
-    temporary = path.with_name(TEMPORARY_PREFIX + path.name)
-    try:
+    with _replacing(path) as temporary:
         temporary.write_bytes(content.encode())
+
+
+@contextlib.contextmanager
+def output_file(path: Path, *failures: type[Exception]) -> Iterator[Path]:
+    """Gives a place to write a command's result, which then replaces `path` all at once.
+
+    It makes the folder, and turns an `OSError` or one of `failures` into a `RunError`.
+    """
+    explained: tuple[type[Exception], ...] = (OSError, *failures)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _replacing(path) as temporary:
+            yield temporary
+    except explained as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RunError(f"Could not write {path}: {reason}.") from None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    # No lock guards a command's output, so two processes may be writing the same one.
+    temporary = path.with_name(f"{TEMPORARY_PREFIX}{os.getpid()}-{path.name}")
+    try:
+        yield temporary
         sync(temporary)
         temporary.replace(path)
     finally:

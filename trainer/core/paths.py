@@ -63,3 +63,12 @@ def matching(pattern: str, paths: Iterable[str], setting: str) -> list[str]:
     near = ", ".join(sorted(paths, key=closeness, reverse=True)[:3])
     brackets = r" Write a list position as \[0\]." if re.search(r"(?<!\\)\[\d+\]", pattern) else ""
     raise ConfigError(f"{setting}='{pattern}' matches no variable.{brackets} Near paths: {near}.")
+
+
+def matching_any(patterns: Sequence[str], paths: Sequence[str], setting: str) -> set[str]:
+    """Returns the paths that a param's list of regexes finds, and refuses each idle one."""
+    return {
+        path
+        for index, pattern in enumerate(patterns)
+        for path in matching(pattern, paths, f"{setting}[{index}]")
+    }

@@ -1,4 +1,4 @@
-"""Scalars that code inside the step hands to the log."""
+"""Scalars that the learner hands to the log. Layers have `BaseLayer.add_summary`."""
 
 import contextlib
 import contextvars
@@ -16,7 +16,7 @@ class JaxContext:
     """Collects summaries. It changes no number, and nothing requires one.
 
     Attributes:
-        summaries: What `add_summary` was given while this was the innermost context.
+        summaries: The learner's rates and norms, from while this was the innermost context.
     """
 
     def __init__(self) -> None:

@@ -6,7 +6,6 @@ import hashlib
 import json
 import mmap
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from trainer.core import files
+from trainer.core.console import say
 from trainer.core.errors import DataError
 from trainer.data.splits import digest
 
@@ -73,7 +73,7 @@ def locked(kind: str, key: str) -> Iterator[Path]:
 def announce(size: int, work: str) -> None:
     """Explains the wait, if `size` bytes are enough to cause one."""
     if size > _LARGE // 2:
-        print(f"{work} ({size / 1e6:,.0f} MB). Later runs use the cache.", file=sys.stderr)
+        say(f"{work} ({size / 1e6:,.0f} MB). Later runs use the cache.")
 
 
 def mapped(path: Path, dtype: Any) -> np.ndarray:

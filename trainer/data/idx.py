@@ -9,7 +9,8 @@ import numpy as np
 from trainer.config import FilePath
 from trainer.core.errors import DataError
 from trainer.data import array_files, labelled, splits
-from trainer.data.labelled import BaseImages, Loaded
+from trainer.data.images import BaseImages
+from trainer.data.labelled import Loaded
 from trainer.data.splits import Arrays, Split
 
 

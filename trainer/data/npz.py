@@ -8,8 +8,11 @@ from trainer.config import FilePath, PositiveInt
 from trainer.core.errors import DataError
 from trainer.data import array_files, labelled, reading, splits
 from trainer.data.base import EvalFraction
-from trainer.data.labelled import BaseImages, Loaded, Task
+from trainer.data.images import BaseImages
+from trainer.data.labelled import Loaded, Task
 from trainer.data.splits import Arrays, Split
+
+_MAX_CLASSES = 2**20
 
 
 class Npz(BaseImages):
@@ -56,7 +59,7 @@ class Npz(BaseImages):
         inputs, labels = self._read("path", path, keys)
         count = self.num_classes
         if count is None and self.task != "regression" and (self.task or labels.dtype.kind != "f"):
-            count = min(max(int(labels.max()), 0) + 1, labelled.MAX_CLASSES)
+            count = min(max(int(labels.max()), 0) + 1, _MAX_CLASSES)
         labels = self._as_labels(labels, count, path)
         train, evals = self._hold_out(Arrays(inputs=inputs, labels=labels), self.eval_fraction)
         others = {name: (f"eval_paths.{name}", p, keys) for name, p in self.eval_paths.items()}

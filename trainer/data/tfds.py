@@ -9,10 +9,11 @@ import numpy as np
 
 from trainer.config import FilePath, PositiveInt
 from trainer.core import extras
-from trainer.core.errors import ConfigError, DataError, suggest
+from trainer.core.errors import ConfigError, DataError, first_line, suggest
 from trainer.data import array_files, cache, splits, tfds_files
 from trainer.data.base import EvalFraction
-from trainer.data.labelled import BaseImages, Loaded
+from trainer.data.images import BaseImages
+from trainer.data.labelled import Loaded
 from trainer.data.records import Records
 from trainer.data.splits import Arrays, Split
 
@@ -78,7 +79,7 @@ class Tfds(BaseImages):
         except registered.DatasetNotFoundError:
             pass
         except Exception as error:
-            raise self.invalid("name", f"cannot be opened: {_first_line(error)}") from None
+            raise self.invalid("name", f"cannot be opened: {first_line(error)}") from None
         if not self.download:
             folder = Path(self.path or tfds.core.constants.get_default_data_dir())
             found = {file.relative_to(folder).parts[0] for file in folder.glob("*/*/")}
@@ -101,8 +102,8 @@ class Tfds(BaseImages):
                 builder.download_and_prepare(download_config=config)
             return builder
         except tfds.core.registered.DatasetNotFoundError:
-            hint = suggest(name, tfds.list_builders(with_community_datasets=False))
-            hint = hint if hint.startswith("Did") else "See TFDS's catalogue."
+            known = tfds.list_builders(with_community_datasets=False)
+            hint = suggest(name, known, otherwise="See TFDS's catalogue.")
             raise self.invalid("name", f"is not a data set of TFDS. {hint}") from None
         except Exception as error:
             causes: list[BaseException] = [error]
@@ -113,7 +114,7 @@ class Tfds(BaseImages):
                 raise extras.missing(
                     "tensorflow", extra="tensorflow", needed_by=needed_by
                 ) from None
-            raise self.invalid("name", f"could not be prepared: {_first_line(error)}") from None
+            raise self.invalid("name", f"could not be prepared: {first_line(error)}") from None
 
     def _keys(self, info: Any) -> dict[str, str]:
         """Returns the feature behind each key of a batch."""
@@ -162,7 +163,7 @@ class Tfds(BaseImages):
         except (KeyError, ValueError, AssertionError) as error:
             raise ConfigError(
                 f"{setting} selects nothing from {self.name}, whose splits are "
-                f"{', '.join(info.splits)}: {_first_line(error)}"
+                f"{', '.join(info.splits)}: {first_line(error)}"
             ) from None
         shards = tfds_files.Shards(instructions, info.features, list(keys.values()))
         has_classes = getattr(info.features[keys["labels"]], "num_classes", None)
@@ -199,7 +200,3 @@ def _decoded_once(records: Records, key: str) -> Arrays:
             for name, array in records[np.zeros(1, np.int64)].items()
         }
     )
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]

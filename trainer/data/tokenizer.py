@@ -1,22 +1,24 @@
 """Hugging Face tokenizers, from the hub or from disk."""
 
-import json
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainer.core import extras
 from trainer.core.errors import ConfigError, DataError
+from trainer.core.hub import ModelFiles
 from trainer.data import cache, splits
 from trainer.data.text_codecs import Codec
 
 
 class Tokenizer(Codec):
     """A tokenizer.json. The files beside it tell which token ends a document.
+
+    Attributes:
+        file: The tokenizer.json.
+        files: The files beside it.
 
     Args:
         name: A model on the hub, a folder, or the file itself.
@@ -25,14 +27,18 @@ class Tokenizer(Codec):
     """
 
     def __init__(self, name: str, eos_token: str | None, param_path: Callable[[str], str]) -> None:
-        self._name, self._setting = name, f"{param_path('tokenizer')}={name}"
+        self._setting = f"{param_path('tokenizer')}={name}"
         tokenizers = extras.require("tokenizers", extra="hf", needed_by=self._setting)
-        file = Path(name) if os.path.isfile(name) else self._find("tokenizer.json")
+        is_file = os.path.isfile(name) or (name.endswith(".json") and not os.path.isdir(name))
+        place = os.path.dirname(os.path.abspath(name)) if is_file else name
+        self.files = ModelFiles(place, param_path("tokenizer"))
+        file = self.files.find(os.path.basename(name) if is_file else "tokenizer.json")
         if file is None:
             raise ConfigError(
                 f"{self._setting} is neither a tokenizer.json, a folder that has one, nor a model "
                 "with one that could be fetched from the hub. Check the name and the network."
             )
+        self.file = file
         try:
             loaded = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
             self._tokenizer, self._plain = _without_padding(loaded)
@@ -76,36 +82,13 @@ class Tokenizer(Codec):
         return added[:cut], added[cut:]
 
     def _configured_eos(self, default: int | None) -> int | None:
-        token = self._json("tokenizer_config.json").get("eos_token")
+        token = self.files.settings("tokenizer_config.json").get("eos_token")
         token = token.get("content") if isinstance(token, dict) else token
         if isinstance(token, str) and (found := self._tokenizer.token_to_id(token)) is not None:
             return found
-        found = self._json("config.json").get("eos_token_id")
+        found = self.files.settings("config.json").get("eos_token_id")
         found = found[0] if isinstance(found, list) and found else found
         return found if isinstance(found, int) and 0 <= found < self.vocab_size else default
-
-    def _json(self, name: str) -> dict[str, Any]:
-        file = self._find(name)
-        try:
-            return {} if file is None else dict(json.loads(file.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise ConfigError(f"{self._setting}: {file} is not a JSON object: {error}.") from None
-
-    def _find(self, name: str) -> Path | None:
-        if os.path.exists(self._name):
-            path = Path(self._name)
-            file = (path if path.is_dir() else path.parent) / name
-            return file if file.is_file() else None
-        if self._name.endswith(".json") or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", self._name):
-            return None
-        hub = extras.require("huggingface_hub", extra="hf", needed_by=self._setting)
-        # The copy on disk comes first, so that a change on the hub cannot alter a resumed run.
-        for offline in (True, False):
-            try:
-                return Path(hub.hf_hub_download(self._name, name, local_files_only=offline))
-            except (OSError, ValueError, hub.errors.EntryNotFoundError):
-                continue
-        return None
 
 
 def _without_padding(loaded: Any) -> tuple[Any, dict[str, Any]]:

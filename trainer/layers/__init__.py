@@ -1,6 +1,6 @@
 """Built-in layers: Linen modules that are configured by Params and know their sharding."""
 
-from trainer.layers.attention import Attention, Rotary
+from trainer.layers.attention import Rotary
 from trainer.layers.base import BaseLayer
 from trainer.layers.decoder import Decoder
 from trainer.layers.linear import Dropout, Embedding, FeedForward, Linear, Mlp
@@ -11,7 +11,6 @@ from trainer.layers.stack import Stack
 from trainer.layers.vision import BatchNorm, Conv, ResNet
 
 __all__ = [
-    "Attention",
     "BaseLayer",
     "BaseNorm",
     "BatchNorm",

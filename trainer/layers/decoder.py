@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -54,6 +55,12 @@ class _TokenEmbedding(Embedding):
         if self.ngrammer is None:
             return x
         return self.children.ngrammer(tokens, x, layout, train=train)
+
+
+class Sizes(NamedTuple):
+    num_kv_heads: int
+    head_dim: int
+    hidden_dim: int
 
 
 class Decoder(BaseLayer):
@@ -118,7 +125,7 @@ class Decoder(BaseLayer):
             raise self.invalid(
                 "num_kv_heads", f"does not divide {heads}. Try {divisors(self.num_heads)}."
             )
-        if self.rotary is not None and (self.head_dim or self.dim // self.num_heads) % 2:
+        if self.rotary is not None and self.block_sizes().head_dim % 2:
             name = "head_dim" if self.head_dim else "num_heads"
             raise self.invalid(name, "gives heads of odd size, which rotary positions cannot pair.")
         self.refuse_unless(self.rotary is None, "learned positions (rotary=null)", "max_len")
@@ -126,7 +133,17 @@ class Decoder(BaseLayer):
             # Built here, its messages name it by its path in the config.
             build(filled(self.ngrammer, dim=self.dim), parent=None)
 
+    @nn.nowrap
+    def block_sizes(self) -> Sizes:
+        """Returns the optional sizes, with their defaults filled in."""
+        return Sizes(
+            self.num_kv_heads or self.num_heads,
+            self.head_dim or self.dim // self.num_heads,
+            self.hidden_dim or 4 * self.dim,
+        )
+
     def create_layer_variables(self) -> None:
+        sizes = self.block_sizes()
         table = Params(_TokenEmbedding, num_rows=self.vocab_size, dim=self.dim)
         if self.ngrammer is not None:
             table.ngrammer = filled(self.ngrammer, dim=self.dim)
@@ -142,14 +159,14 @@ class Decoder(BaseLayer):
         }
         attention = Attention.Params().Set(
             num_heads=self.num_heads,
-            num_kv_heads=self.num_kv_heads or self.num_heads,
-            head_dim=self.head_dim or self.dim // self.num_heads,
+            num_kv_heads=sizes.num_kv_heads,
+            head_dim=sizes.head_dim,
             rotary=self.rotary,
             fuse=self.fuse_attention,
             **shared,
         )
         feed_forward = FeedForward.Params().Set(
-            hidden_dim=self.hidden_dim or 4 * self.dim,
+            hidden_dim=sizes.hidden_dim,
             activation=self.activation,
             gated=self.gated,
             **shared,

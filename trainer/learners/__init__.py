@@ -4,6 +4,5 @@ from trainer.learners.ema import Ema
 from trainer.learners.learner import Learner
 from trainer.learners.loss_scale import LossScale
 from trainer.learners.multi import MultiOptimizerLearner
-from trainer.learners.routing import Assignment
 
-__all__ = ["Assignment", "Ema", "Learner", "LossScale", "MultiOptimizerLearner"]
+__all__ = ["Ema", "Learner", "LossScale", "MultiOptimizerLearner"]

@@ -284,11 +284,7 @@ class Learner(Configurable):
         return Routing(specs, assignments, optimizers, is_multi=self._is_multi, vectorize=vectorize)
 
     def _matching(self, field: str, candidates: list[str]) -> set[str]:
-        return {
-            path
-            for index, pattern in enumerate(getattr(self, field))
-            for path in paths.matching(pattern, candidates, self.param_path(f"{field}[{index}]"))
-        }
+        return paths.matching_any(getattr(self, field), candidates, self.param_path(field))
 
     def _owners(self, trained: list[str], every_path: list[str]) -> dict[str, str]:
         """Returns the field of each trained variable's optimizer."""

@@ -154,8 +154,7 @@ def _rotary(settings: _Settings) -> Params[Rotary]:
 
 def config_of(decoder: Decoder, length: int) -> dict[str, Any]:
     """Returns the config.json of a decoder in GPT-2's or Llama's form, and refuses any other."""
-    head_dim = decoder.head_dim or decoder.dim // decoder.num_heads
-    kv_heads = decoder.num_kv_heads or decoder.num_heads
+    kv_heads, head_dim, hidden_dim = decoder.block_sizes()
     is_llama = decoder.rotary is not None
     needs = {
         "ngrammer=null": decoder.ngrammer is None,
@@ -172,7 +171,7 @@ def config_of(decoder: Decoder, length: int) -> dict[str, Any]:
             f"would need {', '.join(unmet)}. Use --format safetensors."
         )
     activation = {ours: theirs for theirs, ours in _ACTIVATIONS.items()}[decoder.activation]
-    kind, hidden_dim = "llama" if is_llama else "gpt2", decoder.hidden_dim or 4 * decoder.dim
+    kind = "llama" if is_llama else "gpt2"
     shared = {
         "model_type": kind,
         "architectures": [_ARCHITECTURES[kind]],

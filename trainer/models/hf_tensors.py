@@ -43,9 +43,8 @@ class _Place:
 
 def _places(decoder: Decoder) -> dict[str, _Place]:
     """Returns the place of each variable of the unrolled decoder, by path."""
-    dim, hidden = decoder.dim, decoder.hidden_dim or 4 * decoder.dim
-    head = decoder.head_dim or dim // decoder.num_heads
-    queries, keys = head * decoder.num_heads, head * (decoder.num_kv_heads or decoder.num_heads)
+    kv_heads, head, hidden = decoder.block_sizes()
+    dim, queries, keys = decoder.dim, head * decoder.num_heads, head * kv_heads
     is_gpt2, vocabulary = decoder.rotary is None, decoder.vocab_size or 0
     column = 0 if is_gpt2 else 1
     # Each of our layers, its name in GPT-2 and in Llama, and its shape.

@@ -52,11 +52,7 @@ class Lora(Configurable):
             for path, spec in specs.items()
             if len(spec.shape) > 1 and untrained.isdisjoint(spec.collections)
         ]
-        chosen = {
-            path
-            for index, regex in enumerate(self.regex)
-            for path in paths.matching(regex, matrices, self.param_path(f"regex[{index}]"))
-        }
+        chosen = paths.matching_any(self.regex, matrices, self.param_path("regex"))
         adapters = {}
         for path in filter(chosen.__contains__, matrices):
             spec = specs[path]

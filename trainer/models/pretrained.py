@@ -12,12 +12,12 @@ from trainer.config import Params
 from trainer.config.marks import IsPath
 from trainer.core.console import say
 from trainer.core.errors import ConfigError
+from trainer.core.hub import ModelFiles
 from trainer.data import ExampleSpec
 from trainer.layers.linear import DropoutRate
 from trainer.layers.stack import Remat
 from trainer.models import hf_configs, hf_tensors
 from trainer.models.base import BaseModel, Pretrained
-from trainer.models.hub import ModelFiles
 from trainer.models.language import TransformerLm, require_tokens
 
 _DROPOUTS = ("embd_pdrop", "resid_pdrop", "attn_pdrop", "attention_dropout")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trainer.core.errors import ConfigError, suggest
+from trainer.core.errors import ConfigError, first_line, suggest
 from trainer.core.weight_params import WeightParams
 from trainer.optimizers.base import BaseOptimizer
 from trainer.optimizers.chain import Chain
@@ -99,7 +99,7 @@ class Optax(BaseOptimizer):
         try:
             changes = jax.eval_shape(first_update, variables)
         except (AttributeError, TypeError, ValueError) as error:
-            problem = str(error).splitlines()[0]
+            problem = first_line(error)
         else:
             if changes["w"].shape == variables["w"].shape:
                 return

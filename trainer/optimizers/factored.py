@@ -1,13 +1,13 @@
 """Rules that save memory by keeping statistics for whole rows and columns."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Range
+from trainer.config import Fraction, NonNegativeFloat, PositiveFloat, PositiveInt
 from trainer.optimizers.adam import one_minus_power
 from trainer.optimizers.base import BaseOptimizer, Decay, cap_rms, descend
 
@@ -128,7 +128,7 @@ class Sm3(BaseOptimizer):
     """
 
     beta1: Decay = 0.9
-    beta2: Annotated[float, Range(at_least=0, at_most=1)] = 0.999
+    beta2: Fraction = 0.999
     epsilon: NonNegativeFloat = 1e-10
 
     def _get_raw_grad_transformation(self, lr: optax.Schedule) -> optax.GradientTransformation:

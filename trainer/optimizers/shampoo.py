@@ -1,13 +1,13 @@
 """Distributed Shampoo, a second-order rule with one preconditioner for each axis of a block."""
 
 import math
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from trainer.config import NonNegativeInt, PositiveFloat, PositiveInt, Range
+from trainer.config import Fraction, NonNegativeInt, PositiveFloat, PositiveInt
 from trainer.optimizers import shampoo_blocks as blocks_lib
 from trainer.optimizers.base import BaseOptimizer, Decay, descend
 from trainer.optimizers.inverse_roots import inverse_roots
@@ -61,7 +61,7 @@ class DistributedShampoo(BaseOptimizer):
 
     block_size: PositiveInt = 128
     beta1: Decay = 0.9
-    beta2: Annotated[float, Range(at_least=0, at_most=1)] = 0.999
+    beta2: Fraction = 0.999
     matrix_epsilon: PositiveFloat = 1e-6
     diagonal_epsilon: PositiveFloat = 1e-10
     start_preconditioning_step: NonNegativeInt = 5

@@ -8,7 +8,7 @@ import jax
 
 from trainer.core.weight_params import DimSplit, WeightParams
 
-__all__ = ["NO_PREFIX_KEY", "prefix_key"]
+__all__ = ["NO_PREFIX_KEY"]
 
 NO_PREFIX_KEY = "no_prefix"
 

@@ -1,6 +1,6 @@
 """The device mesh, and how variables and activations are split over it."""
 
 from trainer.partitioning.mesh import BATCH_AXES, Mesh, ShardingRule
-from trainer.partitioning.sharding import constrain, var_partition_specs
+from trainer.partitioning.sharding import constrain
 
-__all__ = ["BATCH_AXES", "Mesh", "ShardingRule", "constrain", "var_partition_specs"]
+__all__ = ["BATCH_AXES", "Mesh", "ShardingRule", "constrain"]

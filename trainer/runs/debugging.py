@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from trainer.core import processes
 from trainer.core.train_state import TrainState
-from trainer.runs.dispatch import Block
+from trainer.runs.feed import Block
 from trainer.runs.program import Program
 from trainer.runs.steps import batch_gradients
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from trainer.core.errors import RunError
+from trainer.core.errors import RunError, first_line
 from trainer.core.files import cache_folder
 
 
@@ -32,12 +32,12 @@ def explained_failures() -> Iterator[None]:
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
-        first_line = str(error).strip().partition("\n")[0][:300]
+        reason = first_line(error)
         if isinstance(error, MemoryError) or re.search(
-            "RESOURCE_EXHAUSTED|[Oo]ut of memory", first_line
+            "RESOURCE_EXHAUSTED|[Oo]ut of memory", reason
         ):
             raise RunError(
-                f"Out of memory ({first_line}).\n"
+                f"Out of memory ({reason}).\n"
                 "For the activations: raise microbatches, set model.remat=full or "
                 "precision=bfloat16, or lower batch_size.\n"
                 "For the variables and slots: raise mesh.data or mesh.mdl, not mesh.replica.\n"
@@ -45,7 +45,7 @@ def explained_failures() -> Iterator[None]:
             ) from None
         if jax.process_count() > 1 and re.search("Gloo|NCCL|UNAVAILABLE|peer", str(error)):
             raise PeerLost(
-                f"Another process of this job has died or stopped answering ({first_line}). "
+                f"Another process of this job has died or stopped answering ({reason}). "
                 "Launch the job again to resume it."
             ) from None
         raise

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from trainer.core import processes
+from trainer.core.errors import ConfigError
 from trainer.data import Split
 from trainer.models.functions import Variables
 from trainer.runs import metrics
-from trainer.runs.dispatch import Feed, Repeated
+from trainer.runs.dispatch import Repeated
+from trainer.runs.feed import Feed
 from trainer.runs.program import Program
 from trainer.runs.steps import IS_REAL
 from trainer.writers.jsonl import Row
@@ -22,6 +24,10 @@ class Evaluator:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._splits = program.data.eval_splits()
+        if not self._splits and program.experiment.eval_every is None:  # `trainer eval` asks.
+            raise ConfigError(
+                "The data has no eval split. Give it one, as with data.eval_paths.NAME=FILE."
+            )
         if not self._splits:
             raise program.experiment.invalid(
                 "eval_every", "needs an eval split, and the data has none. Add eval_every=null."

@@ -19,6 +19,17 @@ from trainer.runs.recovery import Recovery
 from trainer.runs.warm_start import InitFrom
 from trainer.writers import BaseWriter, TensorBoard
 
+# These don't change what is learned, so a config that differs only in them is the same run's.
+INCIDENTAL = (
+    "mesh",
+    "log_every",
+    "eval_every",
+    "eval_examples",
+    "checkpoint",
+    "writers",
+    "peak_flops",
+)
+
 
 class Experiment(Configurable):
     """Everything that describes a run.

@@ -1,6 +1,5 @@
 """Takes trained variables out of a workdir, with no mesh and none of the model's code."""
 
-import contextlib
 import os
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import numpy as np
 import safetensors.numpy
 
 from trainer.checkpoints.sources import Checkpoint
-from trainer.core.errors import ConfigError, RunError
-from trainer.core.files import TEMPORARY_PREFIX
+from trainer.core.errors import ConfigError
+from trainer.core.files import output_file
 from trainer.runs.workdir import Workdir
 
 
@@ -51,16 +50,10 @@ def export_safetensors(workdir: str, out: Path, step: int | None, ema: bool) -> 
     if file.exists() and not _is_safetensors(file):
         raise ConfigError(f"{file} exists and is not a safetensors file. Choose another name.")
     step, variables = _load(workdir, step, ema)
-    temporary = file.with_name(f"{TEMPORARY_PREFIX}{os.getpid()}-{file.name}")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
+    with output_file(file, safetensors.SafetensorError) as temporary:
         # One entry only: the library writes several in random order, and the bytes would vary.
         safetensors.numpy.save_file(variables, temporary, {"step": str(step)})
-        return temporary.replace(file)
-    except (OSError, safetensors.SafetensorError) as error:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-        raise RunError(f"Could not write {file}: {error}.") from None
+    return file
 
 
 def _load(

@@ -15,6 +15,7 @@ from trainer.partitioning import Mesh
 from trainer.partitioning.placement import place_variables
 from trainer.partitioning.sharding import shardings_of
 from trainer.runs import changes
+from trainer.runs.exporting import variable_names
 from trainer.runs.program import VARIABLES, Program
 from trainer.runs.progress import Progress
 from trainer.runs.resuming import Start
@@ -78,17 +79,14 @@ def _warm_start(program: Program, init: InitFrom, identity: dict[str, Any]) -> S
 def _from_checkpoint(
     program: Program, init: InitFrom, checkpoint: Checkpoint, identity: dict[str, Any]
 ) -> Start:
-    shapes = checkpoint.shapes
-    if init.ema and not any(name.startswith("ema/") for name in shapes):
+    if init.ema and not any(name.startswith("ema/") for name in checkpoint.shapes):
         raise init.invalid("ema", f"needs an average, and {checkpoint.folder} has none.")
-    renamed = init.renamed([n.removeprefix(VARIABLES) for n in shapes if n.startswith(VARIABLES)])
-    names = {
-        VARIABLES + new: f"ema/{old}" if init.ema and f"ema/{old}" in shapes else VARIABLES + old
-        for old, new in renamed.items()
-    }
-    if not init.fork:
-        return _load(program, init, checkpoint, names, str(checkpoint.folder))
-    return _fork(program, init, checkpoint, renamed, identity)
+    stored = variable_names(checkpoint, init.ema)
+    renamed = init.renamed(list(stored))
+    if init.fork:
+        return _fork(program, init, checkpoint, renamed, identity)
+    names = {VARIABLES + new: stored[old] for old, new in renamed.items()}
+    return _load(program, init, checkpoint, names, str(checkpoint.folder))
 
 
 def _fork(

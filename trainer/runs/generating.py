@@ -176,7 +176,5 @@ class Samples(BaseCallback, Sampling):
             self._generator.check(prompt)
 
     def __call__(self, run: Snapshot) -> Mapping[str, str]:
-        variables = run.state.mdl_vars
-        if self._program.experiment.eval_ema:
-            variables = self._program.learner.averaged_variables(run.state)
+        variables = self._program.eval_variables(run.state)
         return {prompt: self._generator(variables, prompt) for prompt in self.prompts}

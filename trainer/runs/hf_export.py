@@ -12,15 +12,16 @@ from trainer.checkpoints.sources import Checkpoint
 from trainer.core.console import say
 from trainer.core.errors import ConfigError, RunError
 from trainer.core.files import TEMPORARY_PREFIX
+from trainer.core.hub import ModelFiles
 from trainer.data import BaseData, Mixture, Text
+from trainer.data.tokenizer import Tokenizer
 from trainer.models import PretrainedLm, TransformerLm, hf_configs, hf_tensors
-from trainer.models.hub import ModelFiles
 from trainer.runs.experiment import build_experiment
 from trainer.runs.exporting import read_variables
 from trainer.runs.trained import saved_params
 from trainer.runs.workdir import Workdir
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_TOKENIZER_FILES = ("special_tokens_map.json", "chat_template.jinja")
 
 
 def export_hf(workdir: str, out: Path, step: int | None, ema: bool) -> Path:
@@ -82,19 +83,15 @@ def _tokenizer_files(text: Text | None) -> dict[str, bytes]:
         say("The data has no tokenizer, so the folder has none.")
         return {}
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
-    if text.tokenizer is None:
+    if not isinstance(codec := text.codec, Tokenizer):
         return {
             "tokenizer.json": _json(_byte_tokenizer()),
             "tokenizer_config.json": _json(settings),
         }
-    eos_id, path = text.codec.eos_id, Path(text.tokenizer)  # This refuses one that is gone.
-    source = ModelFiles(str(path.parent) if path.is_file() else text.tokenizer, "data.tokenizer")
-    files = _copies(source, "tokenizer.json", *_TOKENIZER_FILES)
-    if path.is_file():
-        files["tokenizer.json"] = path.read_bytes()
-    given = json.loads(files.get("tokenizer_config.json", b"{}"))
-    if eos_id is not None and (text.eos_token or "eos_token" not in given):
-        given["eos_token"] = text.eos_token or text.codec.decode([eos_id])
+    files = _copies(codec.files, *_TOKENIZER_FILES) | {"tokenizer.json": codec.file.read_bytes()}
+    given = codec.files.settings("tokenizer_config.json")
+    if codec.eos_id is not None and (text.eos_token or "eos_token" not in given):
+        given["eos_token"] = text.eos_token or codec.decode([codec.eos_id])
     return files | {"tokenizer_config.json": _json(settings | given)}
 
 

@@ -15,7 +15,7 @@ from trainer.core.train_state import TrainState
 from trainer.runs import metrics
 from trainer.runs.callbacks import Snapshot
 from trainer.runs.debugging import find_non_finite
-from trainer.runs.dispatch import Feed
+from trainer.runs.feed import Feed
 from trainer.runs.job import Job
 from trainer.runs.journal import Journal
 from trainer.runs.profiling import Profiler
@@ -186,9 +186,7 @@ class Loop:
             progress.eval_pending = False
             return
         self._display.advance(progress.step, "evaluating")
-        variables = self.state.mdl_vars
-        if self._experiment.eval_ema:
-            variables = self._program.learner.averaged_variables(self.state)
+        variables = self._program.eval_variables(self.state)
         with self._speed.paused():
             rows = evaluator.run(variables, progress.step, lambda: bool(self._stop))
         if rows is None:

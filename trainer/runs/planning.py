@@ -1,6 +1,5 @@
 """What a run would hold, compute and send on some devices, found without them."""
 
-import copy
 import math
 from typing import Any
 
@@ -33,7 +32,7 @@ def plan(
     held = {
         "variables": variables,
         "optimizer": bytes_per_device(program.state_specs, sizes) - variables,
-        "activations": costs.activations + block_bytes(program, program.batch_shards),
+        "activations": costs.activations + program.block_bytes(program.batch_shards),
     }
     return {
         "devices": devices,
@@ -49,14 +48,6 @@ def plan(
         "bytes_sent_per_device": {**costs.sent, "total": sum(costs.sent.values())},
         "warnings": program.notices + _replicated(program),
     }
-
-
-def block_bytes(program: Program, batch_shards: int) -> int:
-    """Returns what a device holds of the examples that are read ahead, with the batch so split."""
-    program = copy.copy(program)
-    program.batch_shards = batch_shards
-    example = sum(a.size * a.dtype.itemsize for a in program.example.arrays.values())
-    return program.capacity * example * program.experiment.batch_size // batch_shards
 
 
 def _variables(program: Program) -> list[dict[str, Any]]:

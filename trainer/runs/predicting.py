@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from trainer.core import processes
 from trainer.core.errors import ConfigError, DataError, RunError
-from trainer.core.files import write_atomically
+from trainer.core.files import output_file
 from trainer.models import LanguageModel, TransformerLm
 from trainer.models.base import Batch
 from trainer.models.functions import Variables
@@ -46,7 +46,7 @@ def predict(trained: Trained, file: str) -> Columns:
         raise DataError(f"{file} has no examples.")
 
     def forward(variables: Variables, batch: Batch, root_key: jax.Array) -> jax.Array:
-        inputs = program.model.cast_inputs(program.data.on_device(dict(batch)))
+        inputs = program.model_inputs(batch)
         return program.model.apply(variables, "predict", inputs, key=key_for(root_key, -1)).result
 
     compiled = jax.jit(forward, out_shardings=program.replicated)
@@ -78,15 +78,12 @@ def _write(columns: Columns, file: str, out: Path) -> None:
     else:
         delimiter = "\t" if out.suffix.lower() == ".tsv" else ","
         csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([list(columns), *rows])
-    try:
+    with output_file(out) as temporary:
         if out.exists() and (os.path.samefile(file, out) or not _holds_predictions(out, columns)):
             raise ConfigError(
                 f"{out} exists and is not a file of predictions. Choose another name."
             )
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, text.getvalue())
-    except OSError as error:
-        raise RunError(f"Could not write {out}: {error}.") from None
+        temporary.write_bytes(text.getvalue().encode())
 
 
 def _holds_predictions(file: Path, columns: Columns) -> bool:

@@ -91,11 +91,21 @@ class Program:
     @property
     def capacity(self) -> int:
         """The most steps that one dispatch can run."""
-        if self.avoids_loops:
-            return 1
-        example = sum(a.size * a.dtype.itemsize for a in self.example.arrays.values())
-        step = example * self.experiment.batch_size // self.batch_shards
-        return max(1, min(_MOST_STEPS_PER_DISPATCH, _BLOCK_BYTES_PER_DEVICE // max(step, 1)))
+        return self._block_size(self.batch_shards)[0]
+
+    def block_bytes(self, batch_shards: int) -> int:
+        """Returns what a device holds of the examples read ahead, with the batch so split."""
+        return math.prod(self._block_size(batch_shards))
+
+    def model_inputs(self, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        """Turns a batch from the host into what the model takes, inside a compiled step."""
+        return self.model.cast_inputs(self.data.on_device(dict(batch)))
+
+    def eval_variables(self, state: TrainState) -> dict[str, jax.Array]:
+        """Returns the variables to evaluate: with `eval_ema`, their average."""
+        if self.experiment.eval_ema:
+            return self.learner.averaged_variables(state)
+        return state.mdl_vars
 
     def abstract_batch(
         self, *leading: int, sharding: Any = None
@@ -122,7 +132,7 @@ class Program:
     @functools.cached_property
     def _leaf_indices(self) -> dict[str, int]:
         """Naming the slots takes a trace of the optimizers, which each save need not repeat."""
-        structure = jax.tree.structure(self.state_specs)
+        structure: Any = jax.tree.structure(self.state_specs)
         return self.learner.named_leaves(
             structure.unflatten(range(structure.num_leaves)), self.specs
         )
@@ -158,6 +168,13 @@ class Program:
         # It runs once, and on a CPU optimizing the random draws takes longer than they do.
         options = {"xla_backend_optimization_level": 0} if platforms.current().name == "cpu" else {}
         return compile_in_background(lowered, options)
+
+    def _block_size(self, batch_shards: int) -> tuple[int, int]:
+        """Returns the steps in a block, and the bytes that a device holds of each."""
+        example = sum(a.size * a.dtype.itemsize for a in self.example.arrays.values())
+        step = example * self.experiment.batch_size // batch_shards
+        most = 1 if self.avoids_loops else _MOST_STEPS_PER_DISPATCH
+        return max(1, min(most, _BLOCK_BYTES_PER_DEVICE // max(step, 1))), step
 
     def _narrow_frozen_variables(self) -> None:
         frozen = [

@@ -11,12 +11,10 @@ from trainer.checkpoints.sources import Checkpoint
 from trainer.core.errors import ConfigError, suggest
 from trainer.runs import changes as changes_lib
 from trainer.runs.changes import RESETS, Change
+from trainer.runs.experiment import INCIDENTAL
 from trainer.runs.program import Program
 from trainer.runs.progress import Progress
 from trainer.runs.workdir import Workdir
-
-# A command that differs only in these is the same command, as far as `--reset` goes.
-_INCIDENTAL = ("mesh", "log_every", "eval_every", "eval_examples", "checkpoint", "writers")
 
 
 @dataclasses.dataclass
@@ -96,7 +94,7 @@ def _due_resets(
     saved, step = checkpoint.manifest.run, checkpoint.manifest.step
     changes = changes_lib.differences(saved["settings"], identity["settings"])
     is_rerun = saved["data_fingerprint"] == identity["data_fingerprint"] and all(
-        change.path.startswith(_INCIDENTAL) for change in changes
+        change.path.startswith(INCIDENTAL) for change in changes
     )
     due, notes = set(), []
     for word in resets:

@@ -91,7 +91,7 @@ def _candidates(
         model = CostModel(program)
         for sizes, specs, state in layouts:
             shards = devices // sizes["mdl"]
-            held = state + planning.block_bytes(program, shards)
+            held = state + program.block_bytes(shards)
             mesh = free(**{f"mesh.{axis}": size for axis, size in sizes.items()})
             for count in (count for count in counts if batch % (shards * count) == 0):
                 costs = model.costs(sizes, specs, count)

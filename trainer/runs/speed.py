@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from trainer.runs import costs
-from trainer.runs.dispatch import Feed
+from trainer.runs.feed import Feed
 from trainer.runs.program import Program
 
 # The makers' dense bfloat16 FLOP/s, by the start of JAX's name for the device. The first fit wins.

@@ -62,7 +62,7 @@ def eval_step(
     """Measures one padded batch, whose arrays are [1, examples, ...]."""
     examples = {name: x[0] for name, x in batch.items()}
     is_real = examples.pop(IS_REAL)
-    inputs = program.model.cast_inputs(program.data.on_device(examples))
+    inputs = program.model_inputs(examples)
     key = key_for(root_key, -1)
     metrics = program.model.apply(variables, "compute_metrics", inputs, key=key, train=False).result
     return None, Report(weighted_sums(metrics, is_real), {}, 0)
@@ -114,20 +114,18 @@ def batch_gradients(
 
 
 def _gradients(
-    program: Program, variables: Variables, batch: Batch, key: jax.Array, scale: jax.Array
+    program: Program, variables: Variables, batch: Batch, key: jax.Array, scale: jax.Array | float
 ) -> Gradients:
-    inputs = program.model.cast_inputs(program.data.on_device(dict(batch)))
+    inputs = program.model_inputs(batch)
 
     def scaled_loss(trained: Variables) -> tuple[jax.Array, Any]:
-        with JaxContext.new_context() as context:
-            applied = program.model.apply(
-                {**variables, **trained}, "compute_metrics", inputs, key=key, train=True
-            )
+        applied = program.model.apply(
+            {**variables, **trained}, "compute_metrics", inputs, key=key, train=True
+        )
         sums = weighted_sums(applied.result, jnp.ones(program.microbatch_size))
-        _check_names(program, sums)
+        _check_names(program, sums, applied.summaries)
         total, weight = sums[program.learner.loss_name]
-        summaries = {**applied.summaries, **context.summaries}
-        return scale * total / _nonzero(weight), (applied.statistics, sums, summaries)
+        return scale * total / _nonzero(weight), (applied.statistics, sums, applied.summaries)
 
     trained = {
         p: variables[p] for p, a in program.assignments.items() if a.optimizer or a.overwritten
@@ -142,10 +140,13 @@ def _nonzero(weight: jax.Array) -> jax.Array:
     return jnp.where(weight == 0, 1, weight)
 
 
-def _check_names(program: Program, sums: Mapping[str, Any]) -> None:
+def _check_names(program: Program, sums: Mapping[str, Any], summaries: Mapping[str, Any]) -> None:
     if program.learner.loss_name not in sums:
         hint = suggest(program.learner.loss_name, sums)
         raise program.learner.invalid("loss_name", f"is not a metric of the model. {hint}")
     for name in sums:
         if name in _ROW_KEYS:
             raise ConfigError(f"The model has a metric {name!r}, which the log uses. Rename it.")
+    for name in summaries:
+        if name in _ROW_KEYS or name in sums:
+            raise ConfigError(f"The model has a summary {name!r}, which the log uses. Rename it.")

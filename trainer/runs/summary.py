@@ -45,14 +45,10 @@ def describe(program: Program) -> list[str]:
 def owner_of(program: Program, path: str) -> str:
     """Says what changes a variable, such as `optimizer (Adam)` or `frozen`."""
     assignment = program.assignments[path]
+    if assignment.overwritten:
+        return "overwritten"
     if assignment.optimizer is None:
-        return (
-            "overwritten"
-            if assignment.overwritten
-            else "frozen"
-            if assignment.frozen
-            else "not trained"
-        )
+        return "frozen" if assignment.frozen else "not trained"
     field, _, index = assignment.optimizer.rstrip("]").partition("[")
     params = getattr(program.learner, field)
     return f"{assignment.optimizer} ({class_of(params[int(index)] if index else params).__name__})"

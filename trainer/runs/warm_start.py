@@ -72,15 +72,11 @@ class InitFrom(Configurable):
     def selected(self, model_paths: Sequence[str]) -> list[str]:
         """Returns the model's variables that `take` and `leave` allow to be loaded."""
 
-        def matched(field: str) -> set[str]:
-            return {
-                path
-                for index, regex in enumerate(getattr(self, field))
-                for path in paths.matching(regex, model_paths, f"{self.param_path(field)}[{index}]")
-            }
-
-        taken, left = matched("take") or set(model_paths), matched("leave")
-        return [path for path in model_paths if path in taken and path not in left]
+        taken = paths.matching_any(self.take, model_paths, self.param_path("take"))
+        left = paths.matching_any(self.leave, model_paths, self.param_path("leave"))
+        return [
+            path for path in model_paths if (path in taken or not self.take) and path not in left
+        ]
 
 
 def find_recipe(name: str, shape: tuple[int, ...], shapes: Mapping[str, Any]) -> Recipe | None:

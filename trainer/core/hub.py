@@ -40,6 +40,10 @@ class ModelFiles:
             return Path(found)
         return None
 
+    def settings(self, file: str) -> dict[str, Any]:
+        """Returns the object in a JSON file of the model, which is empty if there is none."""
+        return {} if (found := self.find(file)) is None else _read_object(found)
+
     def config(self) -> dict[str, Any]:
         """Returns the content of config.json."""
         if (file := self.find("config.json")) is None:
