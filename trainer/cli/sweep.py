@@ -75,7 +75,7 @@ def run(words: list[str], values: flags.FlagValues) -> int:
     passed_on = [f"--{name}={values[name].value}" for name in _PASSED_ON if values[name].value]
     children, failures = Children(), {}
     for index, point in points.items():
-        say(f"\nPoint {index} of 0 to {len(found) - 1}: {shlex.join(point.overrides)}")
+        say(f"\nPoint {index} (of {len(found)}, from 0): {shlex.join(point.overrides)}")
         place = f"--workdir={folder / point.folder}"
         if status := children.start(
             ["train", config, *overrides, *point.overrides, place, *passed_on]
