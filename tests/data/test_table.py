@@ -186,3 +186,12 @@ def test_a_bad_row_is_reported_with_its_line(row, message):
 def test_a_table_that_cannot_be_trained_on_is_refused(content, fields, message):
     with pytest.raises(ConfigError, match=message):
         table_of(content, **fields).epoch_size()
+
+
+def test_a_column_of_ids_is_pointed_out_and_can_be_excluded(capsys):
+    content = "id,x,price\n" + "".join(f"name {chr(0x100 + n)},{n},{n}.5\n" for n in range(30))
+
+    assert table_of(content).example_spec().arrays["inputs"].shape == (31,)
+    assert """add 'exclude=["id"]'""" in capsys.readouterr().err
+    assert table_of(content, exclude=["id"]).example_spec().arrays["inputs"].shape == (1,)
+    assert not capsys.readouterr().err

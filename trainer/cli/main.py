@@ -73,7 +73,7 @@ def _run(words: Sequence[str]) -> int | None:
 
 
 def _module(name: str) -> command_lib.Command:
-    return importlib.import_module(f"trainer.cli.{name}")  # type: ignore[return-value]
+    return importlib.import_module(f"trainer.cli.{name}")
 
 
 def _overview() -> str:

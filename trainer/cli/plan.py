@@ -82,7 +82,7 @@ def _totals(plan: Mapping[str, Any]) -> Iterator[str]:
 
     mesh = ", ".join(f"{axis}={size}" for axis, size in plan["mesh"].items())
     again = plan["recomputed_flops_per_step"]
-    yield f"model    {plan['parameters']:,} parameters, {plan['precision']}"
+    yield f"model    {plan['parameters']:,} parameters, computing in {plan['precision']}"
     yield f"mesh     {mesh}; batch_size={plan['batch_size']}, microbatches={plan['microbatches']}"
     yield f"memory   {sizes(plan['bytes_per_device'])}"
     yield f"compute  {plan['flops_per_step']:.3g} FLOPs per step" + (

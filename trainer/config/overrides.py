@@ -222,8 +222,10 @@ def _swap(old: Any, cls: Callable[..., Any], path: str, parent: Any) -> Params[A
     new = _place(Params(cls), path, parent)
     if not isinstance(old, Params):
         return new
-    bases = [b for b in getattr(cls, "__mro__", ()) if b in getattr(class_of(old), "__mro__", ())]
-    common = {name for b in bases if dataclasses.is_dataclass(b) for name in fields_of(b)}
+    bases: list[Any] = [
+        b for b in getattr(cls, "__mro__", ()) if b in getattr(class_of(old), "__mro__", ())
+    ]
+    common = {name for b in bases if hasattr(b, "__dataclass_fields__") for name in fields_of(b)}
     dropped = []
     for name, field in fields_of(class_of(old)).items():
         value = stored(old, name)

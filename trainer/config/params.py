@@ -212,7 +212,7 @@ def _rebuild(kind: Any, source: Params[T], arguments: Mapping[str, Any]) -> Any:
 def _adopted(value: Any, parent: Params[Any], key: str) -> Any:
     """Copies a value, and tells the Params in it where they now are."""
     if isinstance(value, Params):
-        child = value.Copy()
+        child: Any = value.Copy()
         vars(child)["_place"] = (parent, key)
         return child
     if type(value) in (list, tuple):

@@ -114,7 +114,7 @@ class Sheet:
                     name,
                     f"is {self.cells(name)[bad[0]][:40]!r}, which is {problem}. Fix the cell. "
                     f"If the column holds categories, list it in {path('categorical')}; to leave "
-                    f"it out, list the others in {path('features')}.",
+                    f"it out, name it in {path('exclude')}.",
                 )
         if len(points) > 1 and not any(failures.values()):
             for name, values in readings["."].items():

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import math
+import shlex
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from trainer.config import FilePath, PositiveInt
+from trainer.core.console import say
 from trainer.core.errors import DataError, some
 from trainer.data import base, reading, sheets, splits
 from trainer.data.base import EvalFraction
@@ -62,6 +64,7 @@ class Table(BaseLabelled):
         task: Unset, a target of text is for classification and one with fractions is for
             regression. Whole numbers could be either, so they need this field.
         features: The columns to predict from. Unset, they are all the others, sorted by name.
+        exclude: Columns to leave out, such as ids and dates, in place of listing `features`.
         categorical: Columns that hold categories, although some of their cells look like numbers.
         eval_fraction: The share of the rows that is held out, at random, as the set `eval`.
         eval_paths: More eval sets by name, each a file with the same columns.
@@ -74,6 +77,7 @@ class Table(BaseLabelled):
     target: str | None = None
     task: Task | None = None
     features: list[str] | None = None
+    exclude: list[str] = dataclasses.field(default_factory=list)
     categorical: list[str] = dataclasses.field(default_factory=list)
     eval_fraction: EvalFraction | None = 0.1
     eval_paths: dict[str, FilePath] = dataclasses.field(default_factory=dict)
@@ -82,6 +86,7 @@ class Table(BaseLabelled):
     encoding: reading.Encoding | None = None
 
     def validate(self) -> None:
+        self.refuse_unless(self.features is None, "features=null", "exclude")
         self._check_eval_names("eval_paths", self.eval_paths, holds_out=bool(self.eval_fraction))
 
     def fingerprint(self) -> str:
@@ -153,10 +158,16 @@ class Table(BaseLabelled):
 
         columns = [fit(name, name not in numbers) for name in features]
         for column in columns:
-            if len(column.categories or ()) > MAX_CATEGORIES:
+            count, fix = len(column.categories or ()), self._how_to_leave_out(column.name)
+            if count > MAX_CATEGORIES:
                 raise DataError(
                     f"{path}: column {column.name!r} has over {MAX_CATEGORIES} different texts, "
-                    f"too many for categories. List the others in {self.param_path('features')}."
+                    f"too many for categories. {fix}"
+                )
+            if count > max(len(everything) // 2, 20):
+                say(
+                    f"{path}: column {column.name!r} has {count} different texts in "
+                    f"{len(everything)} rows, as an id would, and each becomes an input. {fix}"
                 )
         label = fit(target, self._is_classification(sheet, target, numbers.get(target)))
         if len(label.categories or ()) == 1:
@@ -165,9 +176,20 @@ class Table(BaseLabelled):
             )
         return _Fitted(columns, label, _encode(sheet, columns, label, numbers))
 
+    def _how_to_leave_out(self, name: str) -> str:
+        if self.features is not None:
+            return f"To leave it out, remove it from {self.param_path('features')}."
+        names = ",".join(f'"{column}"' for column in [*self.exclude, name])
+        override = shlex.quote(f"{self.param_path('exclude')}=[{names}]")
+        return f"To leave it out, add {override}."
+
     def _feature_names(self, sheet: sheets.Sheet, target: str) -> list[str]:
         if self.features is None:
-            names = sorted((n for n in sheet.data_columns() if n != target), key=str.casefold)
+            left_out = set(map(sheet.find, self.exclude))
+            if target in left_out:
+                raise self.invalid("exclude", "must not name the target.")
+            names = [name for name in sheet.data_columns() if name not in {target, *left_out}]
+            names.sort(key=str.casefold)
         else:
             names = list(map(sheet.find, self.features))
             if target in names or len(set(names)) < len(names):

@@ -56,3 +56,11 @@ class Job:
         rule, objective = self._stopping
         steps = sorted({row["step"] for row in rows if "examples" in row})
         return rule.is_due(steps, objective.costs(rows))
+
+    def describe_best(self, rows: Sequence[Row]) -> str:
+        """Says when the metric that early stopping watches was at its best."""
+        assert self._stopping is not None
+        objective = self._stopping[1]
+        if costs := objective.costs(rows):
+            return f"{objective.metric} was best at step {min(costs, key=costs.__getitem__)}"
+        return f"{objective.metric} was never finite"

@@ -196,7 +196,7 @@ class Loop:
         self._log(rows)
         if progress.stopped_early:
             self._journal.add_events([{"event": "early_stop", "step": progress.step}])
-            say("The evaluations have stopped improving, so early_stopping ends the run.")
+            say(f"early_stopping ends the run: {self._job.describe_best(progress.rows)}.")
 
     def _roll_back(self, trouble: str) -> None:
         """Returns to the last good checkpoint, and goes on with the data after the trouble."""
