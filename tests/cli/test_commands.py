@@ -30,6 +30,7 @@ def finished(tmp_path_factory):
 def test_a_run_prints_its_summary_and_rows_and_nothing_else(finished):
     workdir, _, result = finished
     starts = [re.split(r"\s+", line)[0] for line in result.stderr.splitlines()]
+    starts = [start for start in starts if start != "Compiling"]  # Said only if that is slow.
 
     assert result.stdout == ""
     assert starts == [

@@ -63,9 +63,10 @@ def run(words: list[str], values: flags.FlagValues) -> int:
     say(f"Checking {len(combinations)} points.")
     # In a process of its own, which gives the accelerators back before the first point starts.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        cpu_devices = values.cpu_devices and values.cpu_devices * (values.processes or 1)
         arguments = (config, overrides, combinations, values.metric, values.mode)
-        folder, found = pool.submit(_check, cpu_devices, values.workdir, *arguments).result()
+        folder, found = pool.submit(
+            _check, values.cpu_devices, values.processes or 1, values.workdir, *arguments
+        ).result()
     points = {index: point for index, point in enumerate(found) if values.index in (None, index)}
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -89,11 +90,13 @@ def run(words: list[str], values: flags.FlagValues) -> int:
 
 
 def _check(
-    cpu_devices: int | None, workdir: str | None, config: str, *rest: Any
+    cpu_devices: int | None, processes: int, workdir: str | None, config: str, *rest: Any
 ) -> tuple[Path, list[sweeping.Point]]:
     command.quiet_libraries()
     if cpu_devices:
-        os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(cpu_devices))
+        command.stay_on_cpu()
+    if cpu_devices or processes > 1:
+        os.environ["JAX_NUM_CPU_DEVICES"] = str((cpu_devices or 1) * processes)
     from trainer.runs.loading import config_name
     from trainer.runs.workdir import Workdir
 

@@ -46,7 +46,8 @@ class HasParams:
     def refuse_unless(self, in_use: bool, needs: str, *names: str) -> None:
         """Unless `in_use`, refuses any of these fields that is set, as it would be ignored."""
         for name in () if in_use else names:
-            if getattr(self, name) != fields_of(type(self))[name].default_value():
+            default = fields_of(type(self))[name].default_value()
+            if getattr(self, name) != (tuple(default) if isinstance(default, list) else default):
                 raise self.invalid(name, f"would be ignored without {needs}.")
 
 

@@ -135,8 +135,8 @@ class Choice(FieldType):
 
     def _convert(self, value: Any, path: str) -> Any:
         if not any(type(value) is type(choice) and value == choice for choice in self.choices):
-            hint = suggest(str(value), map(str, self.choices))
-            raise self.mismatch(value, path, hint if hint.startswith("Did") else "")
+            hint = suggest(str(value), map(str, self.choices), otherwise="")
+            raise self.mismatch(value, path, hint)
         return value
 
 

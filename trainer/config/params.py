@@ -121,7 +121,11 @@ def field_of(params: Params[Any], name: str) -> Field:
             path_of(p, name) for p in walk(_root(params)) if name in fields_of(class_of(p))
         ]
         hint = f"Did you mean {' or '.join(elsewhere[:3])}?" if elsewhere else suggest(name, fields)
-        owner = class_of(params).__name__
+        cls = class_of(params)
+        owner = cls.__name__
+        subclasses = cls.__subclasses__() if isinstance(cls, type) else []
+        if not elsewhere and (fit := [c.__name__ for c in subclasses if name in fields_of(c)]):
+            hint = f"{fit[0]} has it: add {path_of(params) or 'type'}={fit[0]}."
         raise UnknownParam(f"{path_of(params, name)} is not a param of {owner}. {hint}")
     return fields[name]
 

@@ -27,7 +27,11 @@ def suggest(word: str, known: Iterable[str], otherwise: str | None = None) -> st
     """
     names = sorted(set(known))
     by_lower = {name.lower(): name for name in names}
-    near = [by_lower[n] for n in difflib.get_close_matches(word.lower(), by_lower, n=3, cutoff=0.7)]
+    # Initials come first: `lr` is learning_rate, although it is spelled more like lr_schedule.
+    near = [n for n in names if "_" in n and word == "".join(part[:1] for part in n.split("_"))]
+    near = near or [
+        by_lower[n] for n in difflib.get_close_matches(word.lower(), by_lower, n=3, cutoff=0.7)
+    ]
     near = near or [name for name in names if len(word) > 1 and word.lower() in name.lower()][:3]
     if near:
         return f"Did you mean {' or '.join(near)}?"

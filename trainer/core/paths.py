@@ -62,7 +62,10 @@ def matching(pattern: str, paths: Iterable[str], setting: str) -> list[str]:
 
     near = ", ".join(sorted(paths, key=closeness, reverse=True)[:3])
     brackets = r" Write a list position as \[0\]." if re.search(r"(?<!\\)\[\d+\]", pattern) else ""
-    raise ConfigError(f"{setting}='{pattern}' matches no variable.{brackets} Near paths: {near}.")
+    raise ConfigError(
+        f"{setting}='{pattern}' matches no variable.{brackets} Near paths: {near}. "
+        "`trainer plan` lists them all."
+    )
 
 
 def matching_any(patterns: Sequence[str], paths: Sequence[str], setting: str) -> set[str]:

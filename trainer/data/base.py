@@ -121,6 +121,11 @@ class BaseData(Configurable):
                 labels = split[np.arange(start, min(start + 256, len(split)))].get("labels")
                 if labels is None or np.asarray(labels).dtype.kind not in "iub":
                     return None
+                if np.min(labels) < 0:
+                    raise DataError(
+                        f"{self._title()} has the label {np.min(labels)}. Number classes from 0, "
+                        "or give labels as floats to regress on them."
+                    )
                 largest = max(largest, int(np.max(labels)))
         return largest + 1
 

@@ -15,7 +15,7 @@ from trainer.runs.program import VARIABLES, Program
 RESETS = ("optimizer", "data")
 
 _OPTIMIZER_STATE = ("slots/", "ema/")
-_NEW_RUN = "Train in another --workdir; init_from.path can take over what fits."
+_NEW_RUN = "Train in another --workdir; init_from can load the variables that still fit."
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from trainer.checkpoints.sources import Checkpoint
+from trainer.core.console import say
 from trainer.core.errors import ConfigError
 from trainer.core.files import output_file
 from trainer.runs.workdir import Workdir
@@ -44,6 +45,10 @@ def variable_names(checkpoint: Checkpoint, ema: bool) -> dict[str, str]:
     return names | averages if ema else names
 
 
+def say_what_is_used(step: int, ema: bool) -> None:
+    say(f"Using the {'weight average' if ema else 'variables'} of step {step}.")
+
+
 def export_safetensors(workdir: str, out: Path, step: int | None, ema: bool) -> Path:
     """Writes one tensor for each variable path, and returns the file."""
     file = out / "model.safetensors" if out.is_dir() else out
@@ -53,6 +58,7 @@ def export_safetensors(workdir: str, out: Path, step: int | None, ema: bool) -> 
     with output_file(file, safetensors.SafetensorError) as temporary:
         # One entry only: the library writes several in random order, and the bytes would vary.
         safetensors.numpy.save_file(variables, temporary, {"step": str(step)})
+    say_what_is_used(step, ema)
     return file
 
 

@@ -33,10 +33,10 @@ def first_start(program: Program, identity: dict[str, Any]) -> Start:
     if missing and (pretrained := processes.together(program.model.model._pretrained)):
         recipes = {VARIABLES + p: pretrained.recipes[p] for p in missing if p in pretrained.recipes}
         start.arrays |= load_recipes(program, pretrained.source, recipes)
-        fresh = len(missing) - len(recipes)
-        start.notes.append(
-            f"From {pretrained.place}: {len(recipes)} variables loaded, {fresh} fresh."
-        )
+        fresh = [path for path in missing if path not in pretrained.recipes]
+        counts = f"{len(recipes)} variables loaded, {len(fresh)} fresh"
+        start.notes.append(f"From {pretrained.place}: {counts}.")
+        start.notes += [f"  fresh: {some(fresh, 2)}"] if fresh else []
     is_end = start.progress.step == experiment.num_steps
     start.progress.eval_pending = is_end and experiment.eval_every is not None
     return start

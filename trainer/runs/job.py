@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.config import Params
+from trainer.models import BaseModel
 from trainer.runs import changes, summary
 from trainer.runs.dispatch import Repeated, check_compiler_options
 from trainer.runs.evaluation import Evaluator
@@ -31,7 +32,8 @@ class Job:
         check_compiler_options(program)
         self.identity = changes.identity(program)
         self.summary = summary.describe(program)
-        if is_new_run and experiment.init_from is None:
+        is_pretrained = type(program.model.model)._pretrained is not BaseModel._pretrained
+        if is_new_run and experiment.init_from is None and not is_pretrained:
             _ = program.fresh_state_maker  # Another core compiles it while this one traces.
         self.step = Repeated(program, train=True)
         self.evaluator = None if experiment.eval_every is None else Evaluator(program)

@@ -14,19 +14,8 @@ from trainer.config.params import class_of
 from trainer.config.syntax import Block, Setting, Text
 from trainer.core.errors import ConfigError, suggest
 from trainer.runs.bundled import bundled_configs
-from trainer.runs.experiment import Experiment, build_experiment, resolve_without_data
+from trainer.runs.experiment import INCIDENTAL, Experiment, build_experiment, resolve_without_data
 from trainer.runs.workdir import Workdir
-
-# These don't change what is learned, so they don't make a new run.
-_NOT_IN_HASH = (
-    "mesh",
-    "log_every",
-    "eval_every",
-    "eval_examples",
-    "checkpoint",
-    "writers",
-    "peak_flops",
-)
 
 
 def load_config(config: str | os.PathLike[str], *overrides: str) -> Params[Experiment]:
@@ -61,7 +50,7 @@ def config_name(config: str) -> str:
 def default_workdir(name: str, params: Params[Experiment]) -> Path:
     """Returns `runs/<name>-<hash>`. Defaults stay out of the hash, so new params don't alter it."""
     plain = dumping.to_plain(build_experiment(params).params, defaults=False)
-    essence = {key: value for key, value in plain.items() if key not in _NOT_IN_HASH}
+    essence = {key: value for key, value in plain.items() if key not in INCIDENTAL}
     digest = hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()
     return Path("runs") / f"{name}-{digest[:8]}"
 

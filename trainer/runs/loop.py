@@ -170,6 +170,8 @@ class Loop:
             )
             with self._speed.paused():
                 values = processes.together(functools.partial(callback, run)) or {}
+            if reserved := {"step", "split", "examples"} & set(values):
+                raise RunError(f"{name} returned {min(reserved)!r}, which the log uses. Rename it.")
             texts = {key: value for key, value in values.items() if isinstance(value, str)}
             numbers = {key: float(value) for key, value in values.items() if key not in texts}
             pending.pop(0)

@@ -16,8 +16,8 @@ import plotly.offline
 import yaml
 
 from trainer.config import dumping
-from trainer.core.errors import ConfigError, Damaged, RunError
-from trainer.core.files import write_atomically
+from trainer.core.errors import ConfigError, Damaged
+from trainer.core.files import output_file
 from trainer.runs.sweeping import MARKER
 from trainer.runs.workdir import Workdir
 from trainer.writers import jsonl
@@ -75,11 +75,8 @@ def write_report(paths: Sequence[str], out: Path) -> None:
 <script>{plotly.offline.get_plotlyjs()}</script>
 <script>{_SCRIPT}</script>
 """
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out.absolute(), page.encode(errors="replace").decode())
-    except OSError as error:
-        raise RunError(f"Could not write {out}: {error.strerror}.") from None
+    with output_file(out.absolute()) as file:
+        file.write_bytes(page.encode(errors="replace"))
 
 
 def _read_runs(paths: Sequence[str]) -> list[_Run]:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.config import syntax
+from trainer.core.console import format_table
 from trainer.core.errors import ConfigError, some, suggest
 from trainer.writers import jsonl
 from trainer.writers.display import format_value
@@ -133,5 +134,4 @@ def ranking(points: dict[int, Point], failures: dict[int, int], folder: Path) ->
         entries.append(((index in failures, cost, index), [str(cell) for cell in cells]))
     table = [["rank", "index", *first.values, first.metric, "step", "status", "workdir"]]
     table += [[str(rank), *cells] for rank, (_, cells) in enumerate(sorted(entries), 1)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return format_table(table)

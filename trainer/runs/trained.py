@@ -18,7 +18,7 @@ from trainer.partitioning import BATCH_AXES, Mesh
 from trainer.runs import changes, devices, loading, metrics
 from trainer.runs.evaluation import Evaluator
 from trainer.runs.experiment import Experiment
-from trainer.runs.exporting import variable_names
+from trainer.runs.exporting import say_what_is_used, variable_names
 from trainer.runs.program import Program
 from trainer.runs.workdir import Workdir
 
@@ -82,6 +82,7 @@ def load_trained(
         names = variable_names(checkpoint, program.experiment.eval_ema)
         arrays = checkpoint.read({names[path]: program.shardings.mdl_vars[path] for path in names})
         variables = {path: arrays[names[path]].astype(s.dtype) for path, s in program.specs.items()}
+        say_what_is_used(checkpoint.manifest.step, program.experiment.eval_ema)
         return Trained(program, variables, checkpoint)
 
     return Workdir.existing(workdir).store.load(load, step)[0]

@@ -1,5 +1,6 @@
 """`train`: checks everything, takes the workdir, finds the first state, and runs the loop."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import os
@@ -28,6 +29,8 @@ from trainer.runs.saving import Saver
 from trainer.runs.signals import raise_stopped
 from trainer.runs.workdir import Workdir
 from trainer.writers.jsonl import Row
+
+_PATIENCE_SECONDS = 15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +139,8 @@ def _run(job: Job, journal: Journal, loop: Loop, start: Start, stop_at: int | No
     compiling = job.step.compiled if has_steps else None
     loop.load(start)
     if compiling:
+        if concurrent.futures.wait([compiling], timeout=_PATIENCE_SECONDS).not_done:
+            say("Compiling the step. Later launches will find it in the cache.")
         compiling.result()
     signal = loop.run(last_step) if has_work else 0
     progress, place = loop.progress, shlex.quote(str(workdir.path))
