@@ -206,3 +206,10 @@ def test_a_folder_of_other_things_is_never_written_into():
         trainer.train(slope(), "thesis")
 
     assert os.listdir("thesis") == ["run.json"]
+
+
+def test_importing_a_script_for_its_class_does_not_start_its_training():
+    Path("script.py").write_text("import trainer\ntrainer.train(trainer.load_config('tiny_lm'))\n")
+
+    with pytest.raises(ConfigError, match="Put that call under `if __name__"):
+        trainer.load_config("fashion_mnist", "model.network=script.py:Net")

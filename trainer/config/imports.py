@@ -1,5 +1,6 @@
 """Names for Python objects in configs: built in, `package.module:name` or `file.py:name`."""
 
+import contextvars
 import hashlib
 import importlib
 import importlib.util
@@ -15,6 +16,9 @@ from trainer.config.configurable import HasParams
 from trainer.core.errors import ConfigError, suggest
 
 _FILE_MODULE = "trainer_file_"
+
+# The file that is being run for a class or function in it, if any.
+importing: contextvars.ContextVar[Path | None] = contextvars.ContextVar("importing", default=None)
 
 
 def load_object(spec: str) -> Any:
@@ -44,11 +48,14 @@ def load_file(path: Path) -> ModuleType:
         assert spec and spec.loader
         _add_to_import_path(path.parent)
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        token = importing.set(path)
         try:
             spec.loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
+        finally:
+            importing.reset(token)
     return sys.modules[name]
 
 

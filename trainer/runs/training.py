@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.config import Params, dumping
+from trainer.config import Params, dumping, imports
 from trainer.config.params import class_of
 from trainer.core import processes
 from trainer.core.console import say
@@ -165,6 +165,11 @@ def _describe_start(start: Start) -> list[str]:
 
 
 def _check_arguments(params: Any, stop_at: int | None) -> None:
+    if file := imports.importing.get():
+        raise ConfigError(
+            f"{file} calls trainer.train when it is imported, as it is now for a name in it. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
     if not isinstance(params, Params) or not issubclass(class_of(params), Experiment):
         raise ConfigError("train needs an Experiment's Params, as from trainer.load_config(...).")
     if stop_at is not None and stop_at < 0:
