@@ -10,6 +10,7 @@ from trainer.runs.progress import Progress
 _WINDOW, _LEAST_HISTORY = 50, 10
 # Small batches make a loss near zero swing by large factors, which is no spike.
 _LEAST_DEVIATIONS = 6
+_LOWER_THE_RATE = "Resume this --workdir with a lower learner.optimizer.learning_rate."
 
 
 class Recovery(Configurable):
@@ -58,9 +59,11 @@ class Recovery(Configurable):
     def obstacle(self, progress: Progress) -> str | None:
         """Says why a run that has diverged cannot roll back, and what to do, if it cannot."""
         if not self.rollback:
-            return "Lower the rate, find the cause with --debug, or add recovery.rollback=true."
+            return (
+                f"{_LOWER_THE_RATE} Or find the cause with --debug, or add recovery.rollback=true."
+            )
         if progress.anchor is None:
             return "No multiple of checkpoint.every has been saved to return to."
         if progress.rollbacks >= self.max_rollbacks:
-            return f"All of recovery.max_rollbacks={self.max_rollbacks} are used. Lower the rate."
+            return f"All of recovery.max_rollbacks={self.max_rollbacks} are used. {_LOWER_THE_RATE}"
         return None

@@ -30,7 +30,7 @@ _STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 24px; color: #1c2330; background: #fff }
 table { border-collapse: collapse; margin-bottom: 12px }
 th, td { padding: 4px 12px; border-bottom: 1px solid #dde1e8; text-align: left }
-th, td { overflow-wrap: anywhere }
+th, td { overflow-wrap: break-word; max-width: 40em }
 i { display: inline-block; width: 10px; height: 10px; margin-right: 6px }
 #charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)) }
 #charts > div { height: 300px; min-width: 0 }
@@ -40,7 +40,8 @@ const figures = JSON.parse(document.getElementById("figures").textContent);
 const charts = document.getElementById("charts");
 const places = figures.map(() => charts.appendChild(document.createElement("div")));
 figures.forEach((figure, i) => Plotly.newPlot(
-    places[i], figure.data, figure.layout, {responsive: true, displaylogo: false}));
+    places[i], figure.data, figure.layout, {responsive: true, displaylogo: false,
+    modeBarButtons: [["zoom2d", "pan2d", "resetScale2d"]]}));
 """
 
 
@@ -67,10 +68,10 @@ def write_report(paths: Sequence[str], out: Path) -> None:
 <style>{_STYLE}</style>
 <h2>Runs</h2>
 {_results_table(runs)}
-{_params_table(runs)}
 <h2>Curves</h2>
 <p>Dotted lines mark resumes, and dashed lines the steps that a rollback returned to.</p>
 <div id="charts"></div>
+{_params_table(runs)}
 <script type="application/json" id="figures">{figures}</script>
 <script>{plotly.offline.get_plotlyjs()}</script>
 <script>{_SCRIPT}</script>
@@ -136,7 +137,11 @@ def _figures(runs: list[_Run]) -> list[go.Figure]:
         if name == "skipped_steps" and not any(any(trace.y) for trace in figure.data):
             continue
         figure.update_layout(
-            title={"text": html.escape(f"{split} {name}", quote=False), "font": {"size": 14}},
+            title={
+                "text": html.escape(f"{split} {name}", quote=False),
+                "x": 0.02,
+                "font": {"size": 14},
+            },
             template="none",
             shapes=[shape for run in runs for shape in _marks(run)],
             showlegend=False,
@@ -198,7 +203,7 @@ def _params_table(runs: list[_Run]) -> str:
     body = []
     for path in dict.fromkeys(path for run in runs for path in run.settings):
         cells = [dumping.to_text(run.settings.get(path, "-")) for run in runs]
-        if len(set(cells)) > 1:
+        if len({"null" if cell == "-" else cell for cell in cells}) > 1:
             body.append([html.escape(text) for text in (path, *cells)])
     table = _table(["param", *map(_label, runs)], body) if body else "<p>None.</p>"
     return f"<h2>Params that differ</h2>\n{table}"
