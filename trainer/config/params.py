@@ -123,7 +123,7 @@ def field_of(params: Params[Any], name: str) -> Field:
         hint = f"Did you mean {' or '.join(elsewhere[:3])}?" if elsewhere else suggest(name, fields)
         cls = class_of(params)
         owner = cls.__name__
-        subclasses = cls.__subclasses__() if isinstance(cls, type) else []
+        subclasses: list[type] = cls.__subclasses__() if isinstance(cls, type) else []
         if not elsewhere and (fit := [c.__name__ for c in subclasses if name in fields_of(c)]):
             hint = f"{fit[0]} has it: add {path_of(params) or 'type'}={fit[0]}."
         raise UnknownParam(f"{path_of(params, name)} is not a param of {owner}. {hint}")
