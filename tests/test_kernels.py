@@ -32,7 +32,12 @@ def test_projection_equals_autodiff(shape):
 
 
 def test_gelu_equals_autodiff():
-    assert_same_with_gradients(lambda x: kernels.gelu(3 * x), lambda x: jax.nn.gelu(3 * x), (200,))
+    # Where tanh saturates, each float32 slope is up to 4e-6 from the true one.
+    x = np.linspace(-12, 12, 2001, dtype=np.float32)
+    found, expected = (
+        jax.jit(jax.vmap(jax.value_and_grad(gelu)))(x) for gelu in (kernels.gelu, jax.nn.gelu)
+    )
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("center", [False, True])
