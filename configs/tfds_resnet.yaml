@@ -17,3 +17,5 @@ learner.optimizer:
     decay_start: ${learner.optimizer.lr_schedule.warmup_steps}
     decay_end: ${num_steps}
     min_ratio: 0
+# On a CPU, Eigen is faster than YNNPACK for this network. With another model, try null too.
+compiler_options: {xla_cpu_experimental_ynn_fusion_type: LIBRARY_FUSION_TYPE_REDUCE}

@@ -25,7 +25,6 @@ _MODULES = (
     "models",
     "optimizers",
     "partitioning",
-    "partitioning",
     "py_utils",
     "schedules",
     "stateful",

@@ -8,6 +8,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer.checkpoints.checksums import checksum
 
+LARGE = (512, 520)  # Such arrays are summed on the devices, and small ones on the host.
+
 
 def documented(array):
     data, width = array.tobytes(), min(array.itemsize, 4)
@@ -37,6 +39,10 @@ def documented(array):
         ("int32", (2, 2)),
         ("bool", (11,)),
         ("float64", (3, 2)),
+        ("float32", (64, 64, 65)),
+        ("bfloat16", LARGE),
+        ("bool", LARGE),
+        ("float64", LARGE),
     ],
 )
 def test_it_is_the_documented_algorithm(dtype, shape):
@@ -48,8 +54,9 @@ def test_it_is_the_documented_algorithm(dtype, shape):
 
 
 @pytest.mark.parametrize("split", [("a", "b"), (None, ("b", "a")), ("b", None)])
-def test_it_is_the_same_on_any_mesh(split):
-    array = np.random.default_rng(1).normal(size=(8, 16)).astype(np.float32)
+@pytest.mark.parametrize("shape", [(8, 16), LARGE])
+def test_it_is_the_same_on_any_mesh(split, shape):
+    array = np.random.default_rng(1).normal(size=shape).astype(np.float32)
     mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b"))
     sharded = jax.device_put(array, NamedSharding(mesh, PartitionSpec(*split)))
     assert checksum(sharded)[0] == documented(array)
@@ -65,5 +72,7 @@ def test_any_one_bit_two_signs_or_a_swap_change_it():
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_it_notices_values_that_are_not_finite(value):
-    assert not checksum(jnp.float32([1, 2, value, 0]))[1]
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("shape", [(2, 2), LARGE])
+def test_it_notices_values_that_are_not_finite(value, dtype, shape):
+    assert not checksum(jnp.ones(shape, dtype).at[1, 0].set(value))[1]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from trainer.checkpoints.checksums import checksum
+from trainer.checkpoints.checksums import checksum, prepare
 from trainer.checkpoints.manifest import Manifest
 from trainer.core import processes
 from trainer.core.errors import ConfigError, Damaged
@@ -65,6 +65,7 @@ class Checkpoint:
     def read(self, shardings: Shardings) -> dict[str, jax.Array]:
         processes.on_primary(lambda: self.manifest.check_files(self.folder))
         arrays = processes.together(lambda: self._restore(shardings))
+        prepare(arrays.values())
         found = {name: checksum(arrays[name])[0] for name in shardings}
         # Each process has read its own copy of a replicated array, so they can disagree.
         processes.together(lambda: self._compare(found))

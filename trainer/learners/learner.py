@@ -175,7 +175,8 @@ class Learner(Configurable):
     def rates(self, updates: int) -> dict[str, float]:
         """Returns each optimizer's rate after that many updates, by the field that holds it."""
         with jax.set_mesh(None):
-            return {n: float(o.get_learning_rate(updates)) for n, o in self._optimizers.items()}
+            rates = self._compiled_rates(updates)
+        return {name: float(rates[name]) for name in self._optimizers}
 
     def averaged_variables(self, state: TrainState) -> Any:
         """Returns the variables, with the average in place of each trained one."""
@@ -245,6 +246,12 @@ class Learner(Configurable):
     @functools.cached_property
     def _optimizers(self) -> dict[str, BaseOptimizer]:
         return {MAIN: self.optimizer.Instantiate()}
+
+    @functools.cached_property
+    def _compiled_rates(self) -> Callable[[int], dict[str, jax.Array]]:
+        """Outside `jit`, each operation of a schedule would be compiled on its own."""
+        optimizers = self._optimizers
+        return jax.jit(lambda n: {name: o.get_learning_rate(n) for name, o in optimizers.items()})
 
     @functools.cached_property
     def _ema(self) -> Ema | None:

@@ -115,4 +115,7 @@ def check_compiler_options(program: Program) -> None:
         try:
             jax.jit(lambda: 0).lower().compile(options)
         except (jax.errors.JaxRuntimeError, TypeError) as error:
-            raise ConfigError(f"XLA refuses compiler_options={options}: {error}") from None
+            raise ConfigError(
+                f"XLA refuses compiler_options={options}: {error}\n"
+                "Its options change between releases of JAX. compiler_options=null drops them all."
+            ) from None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import jax
 
+from trainer.checkpoints import checksums
 from trainer.core import processes
 from trainer.core.console import say
 from trainer.core.errors import DataError, RunError
@@ -65,6 +66,7 @@ class Loop:
         """Trains until `last_step` or a signal, and saves. Returns the signal's number, or 0."""
         self._last_step, self._speed = last_step, Speedometer(self._program, self._feed)
         saver = self._saver
+        checksums.prepare(jax.tree.leaves(self.state))  # The first save may be a preemption's.
         with self._stop, self._display:
             self._read_ahead(self.progress.step, self.progress.position)
             while True:
