@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+ROUNDS = 7
+
 
 def train(*words: str) -> tuple[list[dict[str, float]], float]:
     """Returns a run's train rows, and its peak memory in MiB."""
@@ -21,27 +23,41 @@ def train(*words: str) -> tuple[list[dict[str, float]], float]:
     return [json.loads(line) for line in lines], usage.ru_maxrss / 1024
 
 
-def main() -> None:
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f}–{max(values):.2f})"
+
+
+def ten_times_the_steps() -> None:
     # One schedule, stopped at different steps, is one compiled step. The first run caches it.
     small = ["model.dim=16", "model.num_layers=1", "data.seq_len=8", "num_steps=20000"]
-    _, (short, short_memory), (long, long_memory) = (
-        train(*small, f"--stop_at={steps}") for steps in (100, 2000, 20000)
-    )
-    first, last = (
-        statistics.median(row["steps_per_sec"] for row in rows)
-        for rows in (long[1 : len(short)], long[-len(short) :])
-    )
-    print(f"The last tenth of 20,000 steps runs at {last / first:.2f} times the first's speed.")
-    print(f"The run needs {long_memory / short_memory:.2f} times the memory of one of 2,000 steps.")
+    train(*small, "--stop_at=100")
+    speeds, memories = [], []
+    for _ in range(ROUNDS):
+        (short, short_memory), (long, long_memory) = train(*small, "--stop_at=2000"), train(*small)
+        first, last = (
+            statistics.median(row["steps_per_sec"] for row in rows)
+            for rows in (long[1 : len(short)], long[-len(short) :])
+        )
+        speeds.append(last / first)
+        memories.append(long_memory / short_memory)
+    print(f"The last tenth of 20,000 steps runs at {spread(speeds)} times the first's speed.")
+    print(f"The run needs {spread(memories)} times the memory of one of 2,000 steps.")
 
+
+def a_large_save() -> None:
     # 42 million parameters, with Adam's two slots, are 503 MB. A save falls in the next step's row.
     large = ["model.dim=1024", "model.num_layers=3", "model.max_len=3850", "data.seq_len=4"]
-    rows, _ = train(*large, "batch_size=1", "num_steps=61", "log_every=1", "checkpoint.every=30")
-    seconds = [1 / row["steps_per_sec"] for row in rows]
-    usual = statistics.median(seconds)
-    print(f"A step takes {usual:.2f} s. The first 503 MB save adds {seconds[30] - usual:.2f} s.")
-    print(f"The second adds {seconds[60] - usual:.2f} s.")
+    large += ["batch_size=1", "num_steps=61", "log_every=1", "checkpoint.every=30"]
+    first, second = [], []
+    for _ in range(ROUNDS):
+        seconds = [1 / row["steps_per_sec"] for row in train(*large)[0]]
+        first.append(seconds[30] - statistics.median(seconds))
+        second.append(seconds[60] - statistics.median(seconds))
+    print(f"A launch's first 503 MB save delays the next step by {spread(first)} s.")
+    print(f"Its second delays it by {spread(second)} s.")
 
 
 if __name__ == "__main__":
-    main()
+    print(f"Medians (and ranges) of {ROUNDS} rounds.")
+    ten_times_the_steps()
+    a_large_save()

@@ -1,5 +1,7 @@
 """Work on another thread."""
 
+import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,7 +26,19 @@ def in_background(action: Callable[[], T]) -> Future[T]:
 
 def compile_in_background(lowered: Any, options: dict[str, Any]) -> Future[Any]:
     """Starts compiling. Python waits for this at exit, as XLA would otherwise abort the process."""
+
+    def run() -> Any:
+        compiled = lowered.compile(options)
+        _release_freed_memory()
+        return compiled
+
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(lowered.compile, options)
+    future = pool.submit(run)
     pool.shutdown(wait=False)
     return future
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the compiler's scratch, a hundred megabytes or more, for the whole run."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
