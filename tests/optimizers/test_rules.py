@@ -169,9 +169,7 @@ def test_centered_rmsprop_survives_a_steady_gradient():
     ("cls", "fields", "message"),
     [
         (o.Sgd, {"nesterov": True}, "nesterov=True would be ignored without momentum"),
-        (o.Sgd, {"rate_in_momentum": True}, "would be ignored without momentum"),
         (o.Sgd, {"clip_gradient_value": 0}, "use null"),
-        (o.ShardedAdafactor, {"factored": False, "min_dim_size_to_factor": 2}, "factored=true"),
         (o.ShardedAdafactor, {"decay_adam": 0.9}, "without decay_method=adam"),
         (o.Optax, {"name": "adabeleif"}, "Did you mean adabelief"),
         (o.Optax, {"args": {"epsroot": 0}}, "args.epsroot .* Did you mean eps_root"),

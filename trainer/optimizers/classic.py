@@ -24,7 +24,7 @@ class Sgd(BaseOptimizer):
     rate_in_momentum: bool = False
 
     def validate(self) -> None:
-        self.refuse_unless(self.momentum is not None, "momentum", "nesterov", "rate_in_momentum")
+        self.refuse_unless(self.momentum is not None, "momentum", "nesterov")
 
     def slot_names(self) -> dict[str, str]:
         return {"trace": "velocity" if self.rate_in_momentum else "momentum"}

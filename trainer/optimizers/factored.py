@@ -54,7 +54,6 @@ class ShardedAdafactor(BaseOptimizer):
         for method in ("pow", "adam"):
             is_chosen = self.decay_method == method
             self.refuse_unless(is_chosen, f"decay_method={method}", f"decay_{method}")
-        self.refuse_unless(self.factored, "factored=true", "min_dim_size_to_factor")
         is_scaled = self.multiply_by_parameter_scale
         self.refuse_unless(is_scaled, "multiply_by_parameter_scale=true", "epsilon2")
 

@@ -117,10 +117,9 @@ class SGD(_Rule):
     nesterov: bool = False
 
     def _optimizer_params(self) -> Params[Any]:
-        if not self.momentum and not self.nesterov:
-            return Params(optimizers.Sgd)
+        momentum = self.momentum if self.momentum or self.nesterov else None
         return Params(
-            optimizers.Sgd, momentum=self.momentum, nesterov=self.nesterov, rate_in_momentum=True
+            optimizers.Sgd, momentum=momentum, nesterov=self.nesterov, rate_in_momentum=True
         )
 
 
