@@ -171,3 +171,10 @@ def test_help_has_an_example_and_does_not_wait_for_jax(words):
 
     assert "Example" in result.stdout
     assert not re.search(r"\| +jax$", result.stderr, re.M)
+
+
+def test_results_are_utf8_in_an_ascii_locale():
+    Path("named.yaml").write_text("base: tiny_lm\nlearner.name: Zoë\n", encoding="utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    shown = helpers.cli("show", "named.yaml", env=ascii_only, encoding="utf-8").stdout
+    assert yaml.safe_load(shown)["learner"]["name"] == "Zoë"

@@ -138,6 +138,7 @@ def test_a_bad_override_is_refused_by_name(words, message):
         ("base: tiny_lm\nmodel: {dim: 8}\nmodel.dim: 16\n", "model.dim is set twice"),
         ("seed: [1\nnum_steps: 2\n", "yaml:2: broken YAML"),
         ("model:\n\tdim: 8\n", "Indent with spaces"),
+        ("# Pasted\nbase:\xa0tiny_lm\nseed: 1\n", "Line 2 has a no-break space"),
         ("seed: !!python/object/apply:os.getpid []\n", "tags"),
         ("seed=1\n", "key: value"),
         ("", "must hold settings"),

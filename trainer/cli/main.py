@@ -1,6 +1,7 @@
 """Picks the command, reads its flags, and turns errors into exit statuses."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -35,6 +36,8 @@ def main() -> NoReturn:
         signal.signal(number, exit_at_once)
     children.follow_parent()
     command_lib.quiet_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Results are UTF-8, whatever a job's locale is.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     status, can_say_goodbye = 0, True
     try:
         status = _run(sys.argv[1:]) or 0

@@ -186,9 +186,7 @@ def _parse(text: str, source: str, with_lines: bool) -> Raw:
         line = restore("".join(text.splitlines()[mark.line : mark.line + 1]))
         start = error.context_mark
         since = f" ({error.context}, line {start.line + 1})" if start and with_lines else ""
-        hint = (
-            "Indent with spaces." if "\t" in line else "Check the indentation, brackets and quotes."
-        )
+        hint = _advice(text, line)
         raise ConfigError(
             f"{origin(mark)}: broken YAML: {error.problem}{since}. {hint}\n    {line.strip()[:200]}"
         ) from None
@@ -199,3 +197,12 @@ def _parse(text: str, source: str, with_lines: bool) -> Raw:
             f"{source} nests deeper than {_MAX_DEPTH} levels, or expands to over {_MAX_VALUES:,} "
             "values. Look for an alias that refers to itself."
         ) from None
+
+
+def _advice(text: str, broken_line: str) -> str:
+    if "\t" in broken_line:
+        return "Indent with spaces."
+    if found := re.search(r"(?:^ *-?|:)\xa0", text, re.MULTILINE):
+        number = text.count("\n", 0, found.start()) + 1
+        return f"Line {number} has a no-break space, as pasted text can. Type a plain one."
+    return "Check the indentation, brackets and quotes."
