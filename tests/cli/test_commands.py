@@ -30,7 +30,7 @@ def finished(tmp_path_factory):
 def test_a_run_prints_its_summary_and_rows_and_nothing_else(finished):
     workdir, _, result = finished
     starts = [re.split(r"\s+", line)[0] for line in result.stderr.splitlines()]
-    starts = [start for start in starts if start != "Compiling"]  # Said only if that is slow.
+    starts = [start for start in starts if start not in ("Compiling", "At")]  # If it is slow.
 
     assert result.stdout == ""
     assert starts == [
@@ -84,6 +84,7 @@ def test_a_stopped_and_resumed_run_exports_the_same_bytes(finished):
 
     assert Path("resumed.safetensors").read_bytes() == Path("unbroken.safetensors").read_bytes()
     assert helpers.rows("again") == helpers.rows(workdir)
+    assert Path("resumed.safetensors").stat().st_mode == Path("again/run.json").stat().st_mode
     assert safetensors.numpy.load_file("resumed.safetensors")["embedding/emb_var"].shape == (
         256,
         16,

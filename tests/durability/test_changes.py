@@ -78,6 +78,10 @@ def test_a_longer_run_shows_the_jump_in_its_rate_and_what_holds_it(capsys):
     words += [f"{schedule}.warmup_steps=0", f"{schedule}.decay_start=0", f"{schedule}.min_ratio=0"]
     toy.train(*words, stop_at=10)
     shutil.copytree("run", "held")
+    shutil.copytree("run", "lower")
+    lower = ["num_steps=30", "learner.optimizer.learning_rate=0.001"]
+    toy.train(*words, *lower, workdir="lower", stop_at=11)
+    assert "from 0.0005 to 0.00075" in capsys.readouterr().err
     toy.train(*words, "num_steps=30", stop_at=11)
     hold = re.search(r"from 0.005 to 0.0075 .* add: (.*)", capsys.readouterr().err)[1]
     assert hold == f"{schedule}.decay_end=20"

@@ -1,5 +1,6 @@
 """`init_from`, and `load_variables`."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -103,7 +104,7 @@ def test_a_fork_goes_on_as_its_source_did(finished):
         (["init_from={path: run, ema: true}"], "needs an average"),
         (["init_from={path: run, leave: [v]}"], r"init_from.leave\[0\]='v' matches no variable"),
         (["init_from={path: run, rename: [{regex: w, to: v}]}"], "none of the variables"),
-        (["init_from.path=run", "model.dim=16"], r"w is \[16\] .* \[8\] .*init_from.leave='w'"),
+        (["init_from.path=run", "model.dim=16"], r"w is \[16\] .* \[8\] .* No variable fits"),
         (["init_from={path: run, fork: true}", "seed=1"], "the same seed.*seed: 0 -> 1"),
     ],
 )
@@ -111,3 +112,13 @@ def test_a_warm_start_that_cannot_work_creates_nothing(finished, words, message)
     with pytest.raises(trainer.ConfigError, match=message):
         toy.train(*words, workdir="new")
     assert not Path("new").exists()
+
+
+def test_one_override_leaves_every_variable_of_another_shape_fresh(from_file, capsys):
+    wrong = {"old/layers[0]/w": np.ones((3, 3), np.float32), "top/w": np.ones(5, np.float32)}
+    safetensors.numpy.save_file(STORED | wrong, "w.safetensors")
+    words = [*from_file, RENAME, "num_steps=0"]
+    with pytest.raises(trainer.ConfigError, match="top/w differ too") as refusal:
+        toy.train(*words)
+    toy.train(*words, *shlex.split(str(refusal.value).rpartition(" use ")[2]))
+    assert "1 variables loaded, 2 fresh" in capsys.readouterr().err

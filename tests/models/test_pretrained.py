@@ -50,6 +50,7 @@ def test_gpt2_starts_as_the_original_and_a_full_tune_exports():
     helpers.train(words)
     export_hf("run", Path("tuned"), None, False)
     export_hf("run", Path("first"), 0, False)
+    assert len({file.stat().st_mode for file in Path("tuned").iterdir()}) == 1
 
     np.testing.assert_allclose(our_logits("run"), reference.logits("tuned", IDS), atol=1e-4)
     first, tuned = (

@@ -1,4 +1,5 @@
 import shutil
+import types
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from tensorboard.backend.event_processing import event_accumulator
 
 from tests import helpers
 from trainer import writers
+from trainer.writers import display
 
 
 def test_tensorboard_has_each_step_once_after_steps_are_repeated():
@@ -65,3 +67,16 @@ def test_wandb_logs_offline_to_one_run_across_a_resume(tmp_path):
     for file, row in zip(files, helpers.rows("run", "train")[::2], strict=True):
         assert b"train/loss" in file.read_bytes()
         assert repr(row["loss"]).encode() in file.read_bytes()
+
+
+def test_a_silent_run_says_how_long_is_left(monkeypatch, capsys):
+    now = [0.0]
+    monkeypatch.setattr(display, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    with display.Display(10, 100) as shown:
+        for step in range(11, 16):
+            now[0] += 20
+            shown.advance(step, "loss 2")
+    assert capsys.readouterr().err.splitlines() == [
+        "At step 11 of 100 (loss 2), with about 0:29:40 to go.",
+        "At step 15 of 100 (loss 2), with about 0:28:20 to go.",
+    ]

@@ -27,9 +27,17 @@ def output_file(path: Path, *failures: type[Exception]) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _replacing(path) as temporary:
             yield temporary
+            set_usual_mode(temporary)
     except explained as error:
         reason = getattr(error, "strerror", None) or error
         raise RunError(f"Could not write {path}: {reason}.") from None
+
+
+def set_usual_mode(path: Path) -> None:
+    """Gives a file the umask's permissions. safetensors lets only their owner read its files."""
+    os.umask(umask := os.umask(0o077))
+    with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+        path.chmod(0o666 & ~umask)
 
 
 @contextlib.contextmanager

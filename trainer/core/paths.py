@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from trainer.core.errors import ConfigError
+from trainer.core.errors import ConfigError, some
 
 
 def path_name(keys: Sequence[Any]) -> str:
@@ -60,12 +60,9 @@ def matching(pattern: str, paths: Iterable[str], setting: str) -> list[str]:
         parts = [path, *path.split("/")]
         return max(difflib.SequenceMatcher(None, word, part).ratio() for part in parts)
 
-    near = ", ".join(sorted(paths, key=closeness, reverse=True)[:3])
+    near = some(sorted(paths, key=closeness, reverse=True), 5)
     brackets = r" Write a list position as \[0\]." if re.search(r"(?<!\\)\[\d+\]", pattern) else ""
-    raise ConfigError(
-        f"{setting}='{pattern}' matches no variable.{brackets} Near paths: {near}. "
-        "`trainer plan` lists them all."
-    )
+    raise ConfigError(f"{setting}='{pattern}' matches no variable.{brackets} Near paths: {near}.")
 
 
 def matching_any(patterns: Sequence[str], paths: Sequence[str], setting: str) -> set[str]:

@@ -40,9 +40,9 @@ class Muon(BaseOptimizer):
         if len(spec.shape) != 2:
             raise ConfigError(
                 f"{self.param_path() or 'The optimizer'} is Muon, which trains only matrices, and "
-                f"{path} has the shape {list(spec.shape)}. Route it to another optimizer: use a "
-                "MultiOptimizerLearner with Muon in auxiliary_optimizers and an auxiliary_regex "
-                "that matches only matrices."
+                f"{path} has the shape {list(spec.shape)}. Route it to another optimizer. Muon "
+                "belongs in a MultiOptimizerLearner's auxiliary_optimizers, and its "
+                "auxiliary_regex must match only matrices."
             )
 
     def _get_raw_grad_transformation(self, lr: optax.Schedule) -> optax.GradientTransformation:

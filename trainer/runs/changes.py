@@ -15,7 +15,7 @@ from trainer.runs.program import VARIABLES, Program
 RESETS = ("optimizer", "data")
 
 _OPTIMIZER_STATE = ("slots/", "ema/")
-_NEW_RUN = "Train in another --workdir; init_from can load the variables that still fit."
+_NEW_RUN = "Train in another --workdir; init_from can load any variables that still fit."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +128,8 @@ def rate_jumps(program: Program, checkpoint: Checkpoint, changes: list[Change]) 
     notes = []
     for owner, rate in program.learner.rates(progress["step"] - progress["skipped_steps"]).items():
         old = saved["rates"].get(owner, rate)
+        for change in under(changes, f"learner.{owner}.learning_rate"):
+            old = old * change.new / change.old if change.old else rate  # That part was meant.
         causes = under(changes, f"learner.{owner}.lr_schedule")
         if causes and under(changes, "num_steps") and abs(rate - old) > 1e-6 * abs(old):
             hold = " ".join(f"{change.path}={dumping.to_text(change.old)}" for change in causes)

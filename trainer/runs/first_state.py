@@ -1,6 +1,7 @@
 """The start of a run that has no checkpoint: fresh, or loaded from what `init_from` names."""
 
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,8 @@ def _warm_start(program: Program, init: InitFrom, identity: dict[str, Any]) -> S
         return store.load(
             lambda saved: _from_checkpoint(program, init, saved, identity), init.step
         )[0]
-    init.refuse_unless(False, "a workdir as the path", "step", "ema", "fork")
+    needs = "a workdir as the path. Name the run's folder there, or remove this setting"
+    init.refuse_unless(False, needs, "step", "ema", "fork")
     source = processes.together(lambda: Safetensors([path]))
     names = {VARIABLES + new: old for old, new in init.renamed(list(source.shapes)).items()}
     return _load(program, init, source, names, str(path))
@@ -131,7 +133,7 @@ def _load(
         list(targets) if init.fork else [VARIABLES + p for p in init.selected(list(program.specs))]
     )
     shapes = {new: source.shapes[old] for new, old in names.items()}
-    recipes = {}
+    recipes, misfits = {}, {}
     for name in wanted:
         path = name.removeprefix(VARIABLES)
         recipe = find_recipe(name, targets[name].shape, shapes)
@@ -144,12 +146,12 @@ def _load(
         stored = [shapes[piece] for piece in recipe.names]
         alike = all(piece.shape == stored[0].shape for piece in stored)
         found = jax.eval_shape(recipe.combine, *stored).shape if alike else stored[0].shape
-        if not alike or found != targets[name].shape:
-            raise ConfigError(
-                f"{path} is {list(targets[name].shape)} in this model, but {list(found)} in "
-                f"{place}. To leave it fresh, add init_from.leave='{re.escape(path)}'."
-            )
-        recipes[name] = Recipe(tuple(names[piece] for piece in recipe.names), recipe.combine)
+        if alike and found == targets[name].shape:
+            recipes[name] = Recipe(tuple(names[piece] for piece in recipe.names), recipe.combine)
+        else:
+            misfits[path] = f"{list(targets[name].shape)} in this model, but {list(found)}"
+    if misfits:
+        raise _misfit_error(init, misfits, place, others_fit=bool(recipes))
     used = {piece for recipe in recipes.values() for piece in recipe.names}
     unused = [
         new.removeprefix(VARIABLES)
@@ -171,3 +173,17 @@ def _load(
         if found
     ]
     return Start(load_recipes(program, source, recipes), Progress(), notes=notes)
+
+
+def _misfit_error(
+    init: InitFrom, misfits: dict[str, str], place: str, *, others_fit: bool
+) -> ConfigError:
+    first, *rest = misfits
+    problem = f"{first} is {misfits[first]} in {place}."
+    if not others_fit or init.fork:
+        why = "A fork takes every variable" if init.fork else "No variable fits"
+        return ConfigError(f"{problem} {why}, so give the model the source's sizes.")
+    more = f" The shapes of {some(rest)} differ too." if rest else ""
+    leave = ",".join([*init.leave, *(f"^{re.escape(path)}$" for path in misfits)])
+    fix = f"To leave {'them' if rest else 'it'} fresh, use init_from.leave={shlex.quote(leave)}"
+    return ConfigError(f"{problem}{more} {fix}")

@@ -11,7 +11,7 @@ import safetensors.numpy
 from trainer.checkpoints.sources import Checkpoint
 from trainer.core.console import say
 from trainer.core.errors import ConfigError, RunError
-from trainer.core.files import TEMPORARY_PREFIX
+from trainer.core.files import TEMPORARY_PREFIX, set_usual_mode
 from trainer.core.hub import ModelFiles
 from trainer.data import BaseData, Mixture, Text
 from trainer.data.tokenizer import Tokenizer
@@ -37,6 +37,7 @@ def export_hf(workdir: str, out: Path, step: int | None, ema: bool) -> Path:
         for name, content in texts.items():
             (temporary / name).write_bytes(content)
         for file in sorted(temporary.iterdir(), key=lambda file: file.name == "config.json"):
+            set_usual_mode(file)
             file.replace(out / file.name)
     except (OSError, safetensors.SafetensorError) as error:
         raise RunError(f"Could not write {out}: {error}.") from None

@@ -71,7 +71,8 @@ class Loop:
             self._read_ahead(self.progress.step, self.progress.position)
             while True:
                 progress = self.progress
-                self._profiler.at(progress.step)
+                with self._speed.paused():
+                    self._profiler.at(progress.step)
                 with self._saved_on_failure():
                     self._call_callbacks()
                     self._evaluate()

@@ -42,4 +42,5 @@ class Profiler:
         if self._is_on:
             self._is_on = False
             jax.profiler.stop_trace()
-            say(f"Wrote a profile to {self._folder}.")
+            newest = max(self._folder.glob("plugins/profile/*"), default=self._folder)
+            say(f"Wrote a profile to {newest}.")

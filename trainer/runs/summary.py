@@ -37,7 +37,8 @@ def describe(program: Program) -> list[str]:
     for path in program.specs:
         groups.setdefault(owner_of(program, path), []).append(path)
     for owner, paths in groups.items():
-        count = f"{len(paths)} variables, {sum(sizes[path] for path in paths):,} parameters"
+        noun = "variable" if len(paths) == 1 else "variables"
+        count = f"{len(paths)} {noun}, {sum(sizes[path] for path in paths):,} parameters"
         lines.append(("learner", f"{owner}: {count} ({some(paths, 2)})"))
     return [f"{title:<9}{text}" for title, text in lines] + program.notices
 

@@ -1,5 +1,7 @@
 """Progress for people: a live bar on a terminal, and plain lines anywhere."""
 
+import datetime
+import time
 from typing import Any, Self
 
 from trainer.core import console
@@ -7,6 +9,8 @@ from trainer.writers.jsonl import Row
 
 _NOT_SHOWN = ("step", "split", "examples_per_sec")
 _SHOWN_FROM = {"skipped_steps": 1, "input_wait_share": 0.1}
+# Without a bar, a run says where it is after this many silent seconds: at first, and later.
+_FIRST_SILENCE, _SILENCE = 10, 60
 
 
 class Display:
@@ -15,6 +19,7 @@ class Display:
     def __init__(self, step: int, num_steps: int) -> None:
         self._num_steps = num_steps
         self._bar: Any = None
+        self._first_step = step
         if console.is_terminal():
             from rich import progress
             from rich.console import Console
@@ -33,6 +38,8 @@ class Display:
             self._task = self._bar.add_task("train", total=num_steps, completed=step, note="")
 
     def __enter__(self) -> Self:
+        self._started = time.monotonic()
+        self._silent_until = self._started + _FIRST_SILENCE
         if self._bar:
             self._bar.start()
             self._bar.console.show_cursor(True)  # A kill would leave it hidden.
@@ -45,8 +52,14 @@ class Display:
     def advance(self, step: int, note: str) -> None:
         if self._bar:
             self._bar.update(self._task, completed=step, note=note)
+        elif (now := time.monotonic()) > self._silent_until and step > self._first_step:
+            self._silent_until = now + _SILENCE
+            left = (now - self._started) * (self._num_steps - step) / (step - self._first_step)
+            clock = datetime.timedelta(seconds=round(left))
+            console.say(f"At step {step} of {self._num_steps} ({note}), with about {clock} to go.")
 
     def show(self, row: Row) -> None:
+        self._silent_until = time.monotonic() + _SILENCE
         width = len(str(self._num_steps))
         values = [
             f"{name} {format_value(value)}"
