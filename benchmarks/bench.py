@@ -160,7 +160,7 @@ def main() -> None:
     )
     parser.add_argument("--text", type=Path, help="by default, the Bible from Debian's bible-kjv")
     parser.add_argument("--images", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
