@@ -1,6 +1,7 @@
 """Blocks of examples for several steps, read ahead and placed on the devices."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from trainer.core.errors import DataError
 
 Block = dict[str, jax.Array]
 
-# Signals and the progress bar wait for the dispatch in flight.
+# Signals and the progress bar wait for the dispatch in flight: this long, rounded up to a step.
 _SECONDS_PER_DISPATCH = 1.0
 
 
@@ -52,8 +53,8 @@ class Feed:
 
     def took(self, count: int, seconds: float) -> None:
         """Sizes later blocks by how long `count` steps took."""
-        fits = min(self._shape[0], int(count * _SECONDS_PER_DISPATCH / max(seconds, 1e-6)))
-        self._pace = max(1, -processes.largest(-fits)[0])
+        fits = math.ceil(count * _SECONDS_PER_DISPATCH / max(seconds, 1e-6))
+        self._pace = -processes.largest(-min(fits, self._shape[0]))[0]
 
     def _load(self, position: int, count: int) -> Block:
         capacity, microbatches, size = self._shape
