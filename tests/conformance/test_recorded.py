@@ -14,7 +14,7 @@ import pytest
 from trainer import learners, losses, optimizers, py_utils, schedules, stateful
 
 # These programs run once, so optimizing them would only cost time.
-QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+QUICKLY = {"xla_backend_optimization_level": 0}
 CASES = {
     f"{file.stem}/{case['name']}": case
     for file in sorted((Path(__file__).parent / "cases").glob("*.json"))

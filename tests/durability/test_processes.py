@@ -65,6 +65,7 @@ def test_a_second_ctrl_c_exits_at_once(finished):
     assert toy.outcome() == finished
 
 
+@pytest.mark.quick
 def test_sigterm_to_one_of_two_processes_stops_both_in_a_step_and_in_an_eval():
     words = ["num_steps=60", "eval_every=50", "checkpoint.every=1000"]
     two = [*TRAIN[:4], *words, "--processes", "2", "--cpu_devices", "2"]

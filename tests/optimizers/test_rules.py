@@ -12,7 +12,7 @@ from trainer import optimizers as o
 from trainer.learners import Learner
 from trainer.py_utils import weight_params
 
-QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+QUICKLY = {"xla_backend_optimization_level": 0}
 SHAMPOO = "count graft_momentum momentum preconditioner_0_root preconditioner_1_root"
 # Each rule, with the names that its slots have in checkpoints, which must never change.
 RULES = [

@@ -213,3 +213,10 @@ def test_importing_a_script_for_its_class_does_not_start_its_training():
 
     with pytest.raises(ConfigError, match="Put that call under `if __name__"):
         trainer.load_config("fashion_mnist", "model.network=script.py:Net")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", ["fashion_mnist", "tfds_resnet"])
+def test_xla_knows_the_options_of_the_bundled_configs(name):
+    options = dict(trainer.load_config(name).compiler_options)
+    assert jax.jit(lambda: 3, compiler_options=options)() == 3

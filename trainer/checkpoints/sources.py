@@ -73,7 +73,7 @@ class Checkpoint:
 
     def read_to_host(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Loads arrays into NumPy, with no mesh and no accelerator."""
-        host = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        host = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
         return {name: np.asarray(a) for name, a in self.read(dict.fromkeys(names, host)).items()}
 
     def verify(self) -> None:

@@ -106,7 +106,7 @@ class _Loaded(TransformerLm):
         source, config = Safetensors(files.weights()), files.config()
         recipes = hf_tensors.recipes(self, source.shapes, files.title)
         if self.tie_embeddings and hf_tensors.HEAD in source.shapes:
-            host = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+            host = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
             (table,) = recipes["embedding/emb_var"].names
             both = source.read(dict.fromkeys([table, hf_tensors.HEAD], host))
             if not np.array_equal(both[table], both[hf_tensors.HEAD]):

@@ -14,6 +14,15 @@ from trainer.core.files import cache_folder
 
 def use_compile_cache() -> None:
     """Keeps compiled steps on disk, unless the user has set JAX's cache up already."""
+    if (
+        jax.__version_info__ >= (0, 11)
+        and jax.process_count() > 1
+        and jax.default_backend() == "cpu"
+    ):
+        # JAX 0.12 hangs in Gloo's collectives when a step comes from the cache. 0.10 does not.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        return
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = cache_folder("xla")
