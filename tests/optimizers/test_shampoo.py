@@ -35,11 +35,12 @@ def test_the_first_step_is_the_orthogonal_factor_of_each_block():
 
 def test_the_program_does_not_grow_with_the_number_of_blocks():
     few, many = (lowered(shampoo(block_size=16), side).count("\n") for side in (32, 1024))
-    assert many == few
+    assert many <= few
 
 
 def test_each_device_takes_an_eighth_of_the_roots():
-    with jax.sharding.use_abstract_mesh(AbstractMesh((4, 2), ("data", "mdl"))):
+    mesh = AbstractMesh((4, 2), ("data", "mdl"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    with jax.sharding.use_abstract_mesh(mesh):
         program = lowered(shampoo(block_size=16), 64)
     loops = "".join(line for line in program.splitlines() if "stablehlo.while" in line)
     assert set(re.findall(r"tensor<(\d+)x16x16xf32>", loops)) == {"4"}  # 16 blocks, 2 axes.

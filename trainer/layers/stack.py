@@ -48,7 +48,14 @@ class Stack(BaseLayer):
             step = nn.remat(once, policy=_POLICIES[self.remat], prevent_cse=not self.scan)
         if self.scan:
             # As a key, True stands for every collection and every random stream.
-            scanned = nn.scan(step, {True: 0}, split_rngs={True: True}, length=self.num_layers)
+            scanned = nn.scan(
+                step,
+                {True: 0},
+                split_rngs={True: True},
+                length=self.num_layers,
+                # Nothing is broadcast, and newer Flax takes --debug's probes for a violation.
+                check_constancy_invariants=False,
+            )
             return scanned(self.layers, x)[0]
         for layer in self.layers:
             x, _ = step(layer, x)

@@ -51,7 +51,10 @@ class Chain:
         """Returns a tree that mirrors the state, with weight params as leaves."""
         stack = self.stack
         specs = jax.tree.map(vectorization.one_slice if stack else vectorization.whole_stack, specs)
-        describe = getattr(self._rule(self.optimizer.learning_rate), "init_partition_spec", None)
+        # A rule may compute with its rate at once, which a mesh with no devices does not allow.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            rule = self._rule(self.optimizer.learning_rate)
+        describe = getattr(rule, "init_partition_spec", None)
         rule = describe(specs) if describe else slots.derive_specs(self._init_rule, specs)
         if stack:
             rule = jax.tree.map(lambda spec: vectorization.stacked_like(spec, stack), rule)
