@@ -180,6 +180,6 @@ def _explain_abort() -> None:
 def _keep_stdout_for_results() -> None:
     """Gloo reports each connection on file descriptor 1. Python's own stdout moves elsewhere."""
     sys.stdout.flush()
-    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+    sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
