@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from bench import spread
+
 ROUNDS = 7
 
 
@@ -21,10 +23,6 @@ def train(*words: str) -> tuple[list[dict[str, float]], float]:
             sys.exit(f"This failed: {' '.join(command)}")
         lines = Path(workdir, "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines], usage.ru_maxrss / 1024
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f}–{max(values):.2f})"
 
 
 def ten_times_the_steps() -> None:
