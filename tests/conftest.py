@@ -26,6 +26,11 @@ def pytest_unconfigure():
         shutil.rmtree(os.environ["TRAINER_CACHE"], ignore_errors=True)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Keeps files' bytes out of test names: they may hold a time, and all workers must agree."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
