@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from trainer.core import processes
 from trainer.core.train_state import TrainState
@@ -26,16 +27,21 @@ def find_non_finite(program: Program, state: TrainState, block: Block) -> str | 
     failed: set[int] = set()
     call_order: dict[str, int] = {}
 
-    def record(index: int, is_at_fault: Any) -> None:
+    def record(index: int, is_at_fault: Any) -> np.ndarray:
         if is_at_fault:
             failed.add(index)
+        return np.ones((), np.float32)
 
-    def probe(place: str, outputs: Any, inputs: Any = ()) -> None:
+    def probed(place: str, outputs: Any, inputs: Any = ()) -> Any:
         # Blaming only what had finite inputs finds the origin under a scan too, where the order
         # of the probes is not the order of the computation.
         places.append(place)
         is_at_fault = _is_finite(inputs) & ~_is_finite(outputs)
-        jax.debug.callback(functools.partial(record, len(places) - 1), is_at_fault)
+        # Flax's scan refuses a callback with effects. A pure one runs if its result is used.
+        callback = functools.partial(record, len(places) - 1)
+        result = jax.ShapeDtypeStruct((), np.float32)
+        one = jax.pure_callback(callback, result, is_at_fault, vmap_method="sequential")
+        return jax.tree.map(lambda x: x * one.astype(x.dtype) if _is_float(x) else x, outputs)
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         module = context.module
@@ -43,35 +49,31 @@ def find_non_finite(program: Program, state: TrainState, block: Block) -> str | 
             return method(*args, **kwargs)
         layer = "/".join(module.path)
         call_order.setdefault(layer, len(call_order))
-        result = method(*args, **kwargs)
-        probe(f"the output of the layer {layer}", result, (args, kwargs))
-        return result
+        return probed(f"the output of the layer {layer}", method(*args, **kwargs), (args, kwargs))
 
-    def again(state: TrainState, block: Block, key: jax.Array) -> None:
+    def again(state: TrainState, block: Block, key: jax.Array) -> jax.Array:
         batch = {name: x[0] for name, x in block.items()}
-        for name, x in batch.items():
-            probe(f"the batch's {name!r}", x)
-        for path in program.specs:
-            probe(f"the variable {path}", state.mdl_vars[path])
+        seen = [probed(f"the batch's {name!r}", x) for name, x in batch.items()]
+        seen += [probed(f"the variable {path}", state.mdl_vars[path]) for path in program.specs]
         with nn.intercept_methods(intercept):
             result = batch_gradients(program, state, batch, key)
-        for name, sums in result.sums.items():
-            probe(f"the metric {name!r}", sums)
-        for path, value in result.statistics.items():
-            probe(f"the new value of {path}", value)
+        seen += [probed(f"the metric {name!r}", sums) for name, sums in result.sums.items()]
+        seen += [probed(f"the new value of {path}", x) for path, x in result.statistics.items()]
         # Gradients flow from the last layer to the first.
         used = sorted(program.specs, key=lambda path: call_order.get(path.rpartition("/")[0], -1))
-        for path in reversed(used):
-            probe(f"the gradient of {path}", result.grads.get(path))
+        seen += [probed(f"the gradient of {p}", result.grads.get(p)) for p in reversed(used)]
+        return _is_finite(seen)
 
     with program.in_mesh():
         jax.block_until_ready(jax.jit(again)(state, block, program.root_key()))
-    jax.effects_barrier()
     first = -processes.largest(-min(failed, default=len(places)))[0]
     return f"the first value that is not finite is {places[first]}" if first < len(places) else None
 
 
 def _is_finite(tree: Any) -> jax.Array:
-    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
-    floats = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+    floats = filter(_is_float, jax.tree.leaves(tree))
     return jnp.array([True, *(jnp.isfinite(x).all() for x in floats)]).all()
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
