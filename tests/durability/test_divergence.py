@@ -2,6 +2,7 @@
 
 import shutil
 
+import flax.linen as nn
 import jax.numpy as jnp
 import pytest
 
@@ -136,6 +137,51 @@ def test_debug_names_where_the_trouble_starts(words, step, cause):
     with pytest.raises(trainer.RunError, match=f"At step {step} ") as failure:
         toy.train("model=tests.durability.test_divergence:Tower", *words, debug=True)
     assert cause in str(failure.value)
+
+
+class Logarithm(nn.Module):
+    @nn.compact
+    def __call__(self, carry, x):
+        return carry, jnp.log(-1 - nn.Dense(1)(x) ** 2)
+
+
+class Lifted(models.BaseModel):
+    lift: str = "scan"
+
+    def create_layer_variables(self):
+        shared = {
+            "scan": {"variable_broadcast": "params"},
+            "vmap": {"variable_axes": {"params": None}},
+        }
+        lifted = getattr(nn, self.lift)(
+            Logarithm, split_rngs={"params": False}, **shared[self.lift]
+        )
+        self.cell = lifted()
+
+    def compute_metrics(self, batch, *, train):
+        return {"loss": models.Metric(self.cell((), batch["id"][:, None])[1][:, 0])}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("lift", ["scan", "vmap"])
+def test_debug_sees_inside_a_users_own_lifted_module(lift):
+    with pytest.raises(trainer.RunError, match=r"is the output of the layer cell\.$"):
+        toy.train("model=tests.durability.test_divergence:Lifted", f"model.lift={lift}", debug=True)
+
+
+class Masked(models.BaseModel):
+    def create_layer_variables(self):
+        self.create_variable("w", py_utils.weight_params([]))
+        self.mask = self.variable("constants", "causal", jnp.array, [0, -jnp.inf])
+
+    def compute_metrics(self, batch, *, train):
+        return {"loss": models.Metric(self.theta.w * batch["id"] * jnp.exp(self.mask.value).sum())}
+
+
+def test_a_variable_that_could_never_be_saved_is_named_before_the_first_step():
+    with pytest.raises(trainer.RunError, match=r"first values of causal are not all finite.*-1e9"):
+        toy.train("model=tests.durability.test_divergence:Masked")
+    assert helpers.rows("run") == []
 
 
 def test_debug_changes_no_number(finished):

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 
+from trainer.checkpoints import checksums
 from trainer.checkpoints.sources import Checkpoint, Recipe, Safetensors, Source
 from trainer.core import processes
-from trainer.core.errors import ConfigError, some
+from trainer.core.errors import ConfigError, RunError, some
 from trainer.core.weight_params import weight_params
 from trainer.partitioning import Mesh
 from trainer.partitioning.placement import place_variables
@@ -41,6 +42,17 @@ def first_start(program: Program, identity: dict[str, Any]) -> Start:
     is_end = start.progress.step == experiment.num_steps
     start.progress.eval_pending = is_end and experiment.eval_every is not None
     return start
+
+
+def check_first_values(variables: Mapping[str, jax.Array]) -> None:
+    """Refuses now the variables that the first save, minutes away, would refuse."""
+    checksums.prepare(variables.values())
+    if bad := [path for path, x in variables.items() if not checksums.checksum(x)[1]]:
+        raise RunError(
+            f"The first values of {some(bad)} are not all finite, so no checkpoint could hold "
+            "them. For a mask, store a large number such as -1e9 in place of -inf, or make the "
+            "mask in the network's call. Otherwise, mend the initializer or the loaded weights."
+        )
 
 
 def load_recipes(

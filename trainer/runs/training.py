@@ -17,7 +17,7 @@ from trainer.core.errors import ConfigError, some
 from trainer.core.train_state import TrainState
 from trainer.runs import changes, devices, resuming
 from trainer.runs.experiment import Experiment
-from trainer.runs.first_state import first_start
+from trainer.runs.first_state import check_first_values, first_start
 from trainer.runs.job import Job
 from trainer.runs.journal import Journal
 from trainer.runs.loading import default_workdir
@@ -138,6 +138,8 @@ def _run(job: Job, journal: Journal, loop: Loop, start: Start, stop_at: int | No
     journal.open(start, is_launch=has_work)
     compiling = job.step.compiled if has_steps else None
     loop.load(start)
+    if start.saved is None:
+        check_first_values(loop.state.mdl_vars)
     if compiling:
         if concurrent.futures.wait([compiling], timeout=_PATIENCE_SECONDS).not_done:
             say("Compiling the step. Later launches will find it in the cache.")
