@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -52,9 +53,22 @@ def test_a_sweep_outlives_a_crash_resumes_and_ranks():
 
     Path("mended").touch()
     assert len(helpers.cli(*words, "--index", 0).stdout.splitlines()) == 2
-    result = helpers.cli(*words)
+    result = helpers.cli(*words[:-1], f"{RATE}=0.1,0.001")
 
     table = [line.split() for line in result.stdout.splitlines()[1:]]
     losses = [helpers.rows(row[-1], "eval")[-1]["loss"] for row in table]
     assert result.stderr.count("Already finished") == 2
     assert [float(row[3]) for row in table] == pytest.approx(sorted(losses), rel=1e-3)
+
+
+def test_a_ranking_warns_of_evaluations_of_different_sizes(capsys):
+    points = {}
+    for index, examples in enumerate([20, 3]):
+        points[index] = sweeping.Point({"seed": str(index)}, str(index), "loss", "min")
+        Path(str(index)).mkdir()
+        row = {"step": 1, "split": "eval", "loss": 1.0, "examples": examples}
+        Path(str(index), "metrics.jsonl").write_text(json.dumps(row) + "\n")
+
+    sweeping.ranking(points, {}, Path())
+
+    assert "evaluated on 3, 20 examples" in capsys.readouterr().err

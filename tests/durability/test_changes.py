@@ -11,6 +11,7 @@ import pytest
 import trainer
 from tests import helpers
 from tests.durability import toy
+from trainer.runs.trained import load_trained
 from trainer.runs.workdir import Workdir
 
 
@@ -117,3 +118,103 @@ def test_a_reset_that_cannot_apply_is_refused(reset, message):
     with pytest.raises(trainer.ConfigError, match=message):
         toy.train(reset=[reset])
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("batch", "last_step"), [(8, 28), (16, 20), (32, 16)])
+def test_epochs_count_examples_across_a_change_of_batch_size(batch, last_step, capsys):
+    # 12 steps of 16 leave 128 of the 320 examples.
+    words = ["data.size=160", "num_epochs=2"]
+    toy.train(*words, "batch_size=16", stop_at=12)
+    toy.train(*words, f"batch_size={batch}", stop_at=14)
+    assert f"{last_step} steps of {batch} (2 epochs)" in capsys.readouterr().err
+    assert toy.train(*words, f"batch_size={batch}").step == last_step
+    assert toy.manifest()["run"]["progress"]["position"] == 320
+
+    fork = "init_from={path: run, step: 12, fork: true}"
+    assert toy.train(*words, f"batch_size={batch}", fork, workdir="fork").step == last_step
+
+
+def test_what_was_kept_for_good_outlives_the_setting(capsys):
+    toy.train("checkpoint={keep_last: 1, keep_every: 4}", stop_at=10)
+    toy.train("checkpoint.keep_last=1", stop_at=17)
+    assert "stay until you delete them: 4, 8." in capsys.readouterr().err
+    toy.train("checkpoint.keep_last=1")
+    assert toy.steps() == [4, 8, 20]
+
+
+RANKED = (
+    "model.scores=0.5,0.1,0.2,0.8,0.7,0.9,0.9,0.9",
+    "num_steps=8",
+    "eval_every=1",
+    "checkpoint={keep_last: 1, keep_best: 1, best_metric: score, best_mode: min}",
+    "early_stopping={metric: score, mode: min, patience: 2}",
+)
+
+
+@pytest.mark.parametrize("change", ["data.eval_size=48", "eval_examples=8", "model.pitch=2"])
+def test_evaluations_of_another_kind_are_ranked_apart(change, capsys):
+    toy.train(*RANKED, stop_at=3)
+    toy.train(*RANKED, change, stop_at=6)
+    assert "Earlier evaluations no longer compare" in capsys.readouterr().err
+    toy.train(*RANKED, change)
+    assert toy.steps() == [2, 5, 7]
+
+
+def test_a_harmless_change_keeps_the_ranking(capsys):
+    toy.train(*RANKED, stop_at=3)
+    toy.train(*RANKED, "learner.optimizer.learning_rate=0.001")
+    assert toy.steps() == [2, 4]
+    toy.train(*RANKED)
+    assert "score was best at step 2. To go on, raise early_stopping." in capsys.readouterr().err
+
+
+def test_a_new_level_of_the_loss_is_no_spike_even_after_a_rollback():
+    words = ["recovery.rollback=true", "num_steps=30", "data.nan=19"]
+    words += ["recovery.max_skipped_in_a_row=1"]
+    toy.train(*words, stop_at=17)
+    assert toy.train(*words, "model.factor=100").step == 30
+    assert [(e["step"], e["to_step"]) for e in helpers.events("run", "rollback")] == [(19, 15)]
+
+
+NETWORK = """
+import flax.linen as nn
+
+class Network(nn.Module):
+    width: int = 2
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(1)(nn.Dense(self.width)(x))
+
+def rows():
+    return [([i / 8], i / 4) for i in range(40)]
+"""
+
+
+def test_a_project_that_has_moved_resumes_and_its_runs_open(monkeypatch):
+    Path("old").mkdir()
+    Path("old/net.py").write_text(NETWORK)
+    Path("old/c.yaml").write_text(
+        "model: {type: Regressor, network: {type: 'net.py:Network', width: 3}}\n"
+        "data: {type: Source, source: 'net.py:rows'}\n"
+        "num_steps: 4\nbatch_size: 8\nwriters: []\n"
+    )
+    monkeypatch.chdir("old")
+    first = helpers.train(["c.yaml"], None, stop_at=2).workdir
+    expected = load_trained(first, [], 2).evaluate()
+    Path("../old").rename("../new")
+
+    run = helpers.train(["c.yaml"], None).workdir
+    assert run.name == first.name and helpers.events(run, "resume")[0]["step"] == 2
+    with pytest.raises(trainer.ConfigError, match=r"add model.network=FOLDER/net.py:Network\."):
+        load_trained(run, [], 2)
+    assert load_trained(run, ["model.network=net.py:Network"], 2).evaluate() == expected
+    Path("net.py").rename("nets.py")
+    moved = ["model.network=nets.py:Network", "data.source=nets.py:rows"]
+    assert helpers.train([run, "num_steps=5", *moved], run).step == 5
+
+
+@pytest.mark.parametrize("argument", [{"reset": True}, {"stop_at": "10"}, {"profile": (1, 2)}])
+def test_an_argument_of_the_wrong_type_is_refused(argument):
+    with pytest.raises(trainer.ConfigError, match=f"{next(iter(argument))} must be"):
+        toy.train(**argument)

@@ -28,6 +28,7 @@ class Probe(models.BaseModel):
 
     dim: int = 8
     pitch: float = 1.0
+    factor: float = 1.0
     scores: tuple[float, ...] = ()
     meaning: Annotated[str, Fixed()] = "plain"
 
@@ -45,7 +46,7 @@ class Probe(models.BaseModel):
         features = jnp.sin(self.pitch * digest[:, None] * jnp.arange(1, self.dim + 1))
         if train:
             features *= jax.random.bernoulli(self.make_rng("dropout"), 0.9, features.shape)
-        loss = (features @ self.theta.w - batch.get("target", 1.0)) ** 2
+        loss = self.factor * (features @ self.theta.w - batch.get("target", 1.0)) ** 2
         found = {"loss": loss, "order": digest * jnp.arange(1, len(digest) + 1)}
         if self.scores:
             score = jnp.array((0.0, *self.scores))[jnp.int32(self.theta.clock)]
@@ -64,6 +65,7 @@ class Numbers(data.BaseData):
     """Numbered examples. The tuples name batches of eight, counted from 1 along the stream."""
 
     size: int = 100
+    eval_size: int = 40
     nan: tuple[int, ...] = ()
     spike: tuple[int, ...] = ()
 
@@ -71,7 +73,7 @@ class Numbers(data.BaseData):
         return data.Arrays(id=np.arange(self.size) / 10, target=np.full(self.size, 5.0))
 
     def eval_split(self):
-        return _EvalSplit(id=np.arange(40) / 7, target=np.full(40, 5.0))
+        return _EvalSplit(id=np.arange(self.eval_size) / 7, target=np.full(self.eval_size, 5.0))
 
     def train_batch(self, seed, positions):
         batch, number = super().train_batch(seed, positions), positions // BATCH + 1

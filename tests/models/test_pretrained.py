@@ -49,7 +49,11 @@ def test_gpt2_starts_as_the_original_and_a_full_tune_exports():
     (folder / "model.safetensors").unlink()  # A resume and an export need only config.json.
     helpers.train(words)
     export_hf("run", Path("tuned"), None, False)
-    export_hf("run", Path("first"), 0, False)
+    moved = f"model.name={folder.rename('moved')}"
+    with pytest.raises(trainer.ConfigError, match="only the new paths of moved files: seed"):
+        export_hf("run", Path("first"), 0, False, [moved, "seed=1"])
+    helpers.cli("export", "run", "first", "--format=hf", "--step=0", moved)
+    Path("moved").rename(folder)
     assert len({file.stat().st_mode for file in Path("tuned").iterdir()}) == 1
 
     np.testing.assert_allclose(our_logits("run"), reference.logits("tuned", IDS), atol=1e-4)

@@ -38,5 +38,12 @@ class Checkpointing(Configurable):
     def kept(self, steps: Sequence[int], costs: Mapping[int, float]) -> set[int]:
         """Returns which of the saved `steps` stay, given the cost of those that were evaluated."""
         last = sorted(steps)[-self.keep_last :] if self.keep_last else steps
-        regular = [step for step in steps if self.keep_every and step % self.keep_every == 0]
-        return {*last, *regular, *self.best({s: costs[s] for s in steps if s in costs})}
+        return {*last, *self.regular(steps), *self.best_of(steps, costs)}
+
+    def regular(self, steps: Sequence[int]) -> set[int]:
+        """Returns which of the saved `steps` stay because of `keep_every`."""
+        return {step for step in steps if self.keep_every and step % self.keep_every == 0}
+
+    def best_of(self, steps: Sequence[int], costs: Mapping[int, float]) -> set[int]:
+        """Returns which of the saved `steps` stay because of `keep_best`."""
+        return set(self.best({step: costs[step] for step in steps if step in costs}))

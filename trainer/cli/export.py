@@ -4,6 +4,7 @@ usage: trainer export WORKDIR OUT [flags]
 
 A safetensors file has one tensor for each variable path, and none of the model's code is run.
 `--format hf` writes a language model for `transformers`, with its tokenizer and LoRA merged.
+If a file that it needs has moved, add its new place, as in model.name=FOLDER.
 
 Example:
   trainer export runs/my_run weights.safetensors --ema
@@ -23,11 +24,14 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(words: list[str], values: flags.FlagValues) -> None:
-    workdir, out = command.positional(words, "WORKDIR", "OUT")
+    is_hf = values.format == "hf"
+    workdir, out, *overrides = command.positional(words, "WORKDIR", "OUT", overrides=is_hf)
     command.stay_on_cpu()
-    if values.format == "hf":
-        from trainer.runs.hf_export import export_hf as export
-    else:
-        from trainer.runs.exporting import export_safetensors as export
+    if is_hf:
+        from trainer.runs.hf_export import export_hf
 
-    print(export(workdir, Path(out), values.step, values.ema))
+        print(export_hf(workdir, Path(out), values.step, values.ema, overrides))
+    else:
+        from trainer.runs.exporting import export_safetensors
+
+        print(export_safetensors(workdir, Path(out), values.step, values.ema))

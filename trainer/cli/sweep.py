@@ -104,4 +104,4 @@ def _check(
         Path("runs", f"{config_name(config)}-sweep") if workdir is None else Workdir(workdir).path
     )
     sweeping.check_folder(folder)
-    return folder, sweeping.checked_points(config, *rest)
+    return folder, sweeping.checked_points(folder, config, *rest)

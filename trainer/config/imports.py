@@ -1,12 +1,15 @@
 """Names for Python objects in configs: built in, `package.module:name` or `file.py:name`."""
 
+import contextlib
 import contextvars
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,16 +19,37 @@ from trainer.config.configurable import HasParams
 from trainer.core.errors import ConfigError, suggest
 
 _FILE_MODULE = "trainer_file_"
+_FILE_SPEC = r"=(.+\.py):([\w.]+)$"
 
 # The file that is being run for a class or function in it, if any.
 importing: contextvars.ContextVar[Path | None] = contextvars.ContextVar("importing", default=None)
+_new_homes: contextvars.ContextVar[Sequence[tuple[Path, str]]] = contextvars.ContextVar(
+    "new_homes", default=()
+)
 
 
-def load_object(spec: str) -> Any:
-    """Imports `package.module:name` or `file.py:name`."""
+@contextlib.contextmanager
+def following_moves(overrides: Sequence[str]) -> Iterator[None]:
+    """Lets a `file.py:name` in the overrides stand in for a file that is gone.
+
+    A saved config is read before its overrides, which otherwise could not mend it.
+    """
+    specs = [match.groups() for word in overrides if (match := re.search(_FILE_SPEC, word))]
+    token = _new_homes.set([(Path(marks.absolute(file)), name) for file, name in specs])
+    try:
+        yield
+    finally:
+        _new_homes.reset(token)
+
+
+def load_object(spec: str, path: str = "") -> Any:
+    """Imports `package.module:name` or `file.py:name`, for the field `path` if there is one."""
     source, _, name = spec.rpartition(":")
-    found: Any = load_file(Path(marks.absolute(source))) if source.endswith(".py") else None
-    found = found or _import_module(source)
+    found: Any
+    if source.endswith(".py"):
+        found = load_file(_existing_file(source, name, path))
+    else:
+        found = _import_module(source)
     for part in name.split("."):
         if not hasattr(found, part):
             public = [known for known in dir(found) if not known.startswith("_")]
@@ -36,9 +60,6 @@ def load_object(spec: str) -> Any:
 
 def load_file(path: Path) -> ModuleType:
     """Runs a Python file, once. It can import the files beside it, as a script can."""
-    if not path.is_file():
-        beside = [file.name for file in path.parent.glob("*.py")]
-        raise ConfigError(f"There is no file {path}. {suggest(path.name, beside)}".strip())
     main = sys.modules["__main__"]
     if os.path.abspath(getattr(main, "__file__", "")) == str(path):
         return main
@@ -68,7 +89,7 @@ def find_class(name: str, base: type, path: str) -> Any:
             raise ConfigError(f"{problem} Name your own as file.py:Class or package.module:Class.")
         return known[name]
     try:
-        cls = load_object(name)
+        cls = load_object(name, path)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     if not callable(cls) or not (
@@ -107,6 +128,19 @@ def name_of(value: Any) -> str | None:
     if file and _is_loose_file(module.__name__, Path(file)):
         return f"{os.path.abspath(file)}:{name}"
     return f"{module.__name__}:{name}"
+
+
+def _existing_file(source: str, name: str, path: str) -> Path:
+    file, homes = Path(marks.absolute(source)), _new_homes.get()
+    places = [file, *(home for home, named in homes if named == name)]
+    places += [home for home, _ in homes if home.name == file.name]
+    for place in places:
+        if place.is_file():
+            return place
+    hint = suggest(file.name, [other.name for other in file.parent.glob("*.py")])
+    if path and os.path.isabs(source):
+        hint += f" If it has moved, add {path}=FOLDER/{file.name}:{name}."
+    raise ConfigError(f"There is no file {file}. {hint.strip()}".strip())
 
 
 _added_folders: set[Path] = set()

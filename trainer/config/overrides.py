@@ -138,7 +138,7 @@ def _read(current: Any, kind: types.FieldType, setting: Setting, path: str, pare
         ]
         return kind.check(items, path)
     if _import_spec(value):
-        return kind.check(imports.load_object(_import_spec(value)), path)
+        return kind.check(imports.load_object(_import_spec(value), path), path)
     if isinstance(kind, types.Template):
         return _update_params(current, kind, [], path, parent)
     if isinstance(kind, types.Dict):
@@ -154,7 +154,7 @@ def _read_scalar(kind: types.FieldType, text: Text, path: str) -> Any:
         )
     word = text.value.replace("$${", "${")
     if type(kind) is types.Instance and ":" in word:
-        return imports.load_object(word)
+        return imports.load_object(word, path)
     return word if text.quoted and type(kind) is types.FieldType else kind.read(word)
 
 

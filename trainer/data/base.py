@@ -88,7 +88,7 @@ class BaseData(Configurable):
 
     def fingerprint(self) -> str:
         """Returns a hash of what decides the training stream, wherever the data is stored."""
-        return splits.digest(len(self._train), splits.sample_of(self._train))
+        return splits.fingerprint(self._train)
 
     def describe(self, batch: Batch) -> str:
         """Returns a batch as text for people."""

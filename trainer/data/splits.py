@@ -84,6 +84,11 @@ def sample_of(split: Split) -> Batch:
     return narrowed(split[np.arange(count) * (len(split) - 1) // max(count - 1, 1)])
 
 
+def fingerprint(split: Split) -> str:
+    """Hashes a split's length and a sample of its examples."""
+    return digest(len(split), sample_of(split))
+
+
 def digest(*parts: Any) -> str:
     """Hashes arrays, batches and plain values."""
     hashed = hashlib.sha256()

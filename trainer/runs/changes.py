@@ -10,6 +10,7 @@ from trainer.config import Fixed, dumping
 from trainer.config.params import class_of, path_of, walk
 from trainer.config.schema import fields_of
 from trainer.core.errors import ConfigError, some
+from trainer.data import splits
 from trainer.runs.program import VARIABLES, Program
 
 RESETS = ("optimizer", "data")
@@ -29,6 +30,12 @@ class Change:
     def __str__(self) -> str:
         return f"{self.path}: {dumping.to_text(self.old)} -> {dumping.to_text(self.new)}"
 
+    @property
+    def is_move(self) -> bool:
+        """Whether this is a new place for a file, or for the same name in a file of code."""
+        old, new = str(self.old), str(self.new)
+        return old[:1] == new[:1] == "/" and old.partition(".py:")[2] == new.partition(".py:")[2]
+
 
 def identity(program: Program) -> dict[str, Any]:
     """Returns what a checkpoint records of its config and data, as JSON data."""
@@ -36,6 +43,8 @@ def identity(program: Program) -> dict[str, Any]:
         "config": dumping.to_yaml(dumping.to_plain(program.params)),
         "settings": json.loads(json.dumps(dumping.to_plain(program.experiment.params))),
         "data_fingerprint": program.data.fingerprint(),
+        "eval_fingerprints": _eval_fingerprints(program),
+        "example_offset": program.example_offset,
         "rules": {path: a.rule for path, a in program.assignments.items() if a.rule},
     }
 
@@ -57,9 +66,10 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[Change]:
         yield Change(path, _brief(old), _brief(new))
 
 
-def under(changes: Iterable[Change], path: str) -> list[Change]:
-    """Returns the changes to a param, or to anything in it."""
-    return [c for c in changes if f"{c.path}.".startswith((f"{path}.", f"{path}["))]
+def under(changes: Iterable[Change], *paths: str) -> list[Change]:
+    """Returns the changes to these params, or to anything in them."""
+    starts = tuple(path + mark for path in paths for mark in ".[")
+    return [change for change in changes if f"{change.path}.".startswith(starts)]
 
 
 def check_model(program: Program, checkpoint: Checkpoint, changes: list[Change]) -> None:
@@ -87,8 +97,9 @@ def check_resume(
     changes = list(differences(saved["settings"], now["settings"]))
     check_model(program, checkpoint, changes)
     if (program.experiment.num_steps or 0) < checkpoint.manifest.step:
+        length = "num_steps" if program.params.num_epochs is None else "num_epochs"
         blamed = under(changes, "num_steps")
-        raise _refusal(checkpoint, blamed, "the run is past num_steps", "Raise num_steps.")
+        raise _refusal(checkpoint, blamed, f"the run is past {length}", f"Raise {length}.")
     if (blamed := under(changes, "init_from")) and program.experiment.init_from is not None:
         fix = "Use init_from=null to go on, or another --workdir to start again."
         raise _refusal(checkpoint, blamed, "a warm start applies only before the first step", fix)
@@ -138,6 +149,14 @@ def rate_jumps(program: Program, checkpoint: Checkpoint, changes: list[Change]) 
                 f"{rate:.4g} at this step. To hold it, add: {hold}"
             )
     return notes
+
+
+def _eval_fingerprints(program: Program) -> dict[str, str]:
+    """Recognises each eval set, if anything ranks the evaluations."""
+    experiment = program.experiment
+    if experiment.early_stopping is None and not experiment.checkpoint.keep_best:
+        return {}
+    return {name: splits.fingerprint(split) for name, split in program.data.eval_splits().items()}
 
 
 def _misfit(program: Program, checkpoint: Checkpoint, kinds: tuple[str, ...]) -> str | None:

@@ -116,13 +116,14 @@ def resolve_without_data(params: Params[Experiment]) -> Params[Experiment]:
     return freeze(params.Copy().Set(num_steps=10**6) if params.num_steps is None else params)
 
 
-def build_experiment(params: Params[Experiment]) -> Experiment:
+def build_experiment(params: Params[Experiment], example_offset: int = 0) -> Experiment:
     """Builds an experiment, with the settings that follow from others filled in."""
     params = params.Copy()
     if params.num_epochs is not None and params.num_steps is None:
         known = resolve_without_data(params)
         examples = known.num_epochs * known.data.Instantiate().epoch_size()
-        params.Set(num_steps=math.ceil(examples / known.batch_size), num_epochs=None)
+        steps = math.ceil((examples - example_offset) / known.batch_size)
+        params.Set(num_steps=max(steps, 0), num_epochs=None)
     if params.precision == "float16" and params.learner.loss_scale is None:
         params.learner.loss_scale = LossScale.Params()
     if "model" in params.__arguments__ and params.model.lora is not None:

@@ -17,6 +17,7 @@ from trainer.partitioning import Mesh
 from trainer.partitioning.placement import place_variables
 from trainer.partitioning.sharding import shardings_of
 from trainer.runs import changes
+from trainer.runs.carry_over import carry_over
 from trainer.runs.exporting import variable_names
 from trainer.runs.program import VARIABLES, Program
 from trainer.runs.progress import Progress
@@ -129,8 +130,9 @@ def _fork(
         raise init.invalid("fork", f"needs {' and '.join(unmet)}. These differ: {found}.")
     start = _load(program, init, checkpoint, names, str(checkpoint.folder))
     # The fork has logs, checkpoints and an allowance of rollbacks of its own.
-    own = {"rows": [], "callbacks_pending": [], "stopped_early": False}
+    own = {"rows": [], "callbacks_pending": [], "stopped_early": False, "pinned": []}
     start.progress = Progress.restored({**saved["progress"], **own, "anchor": None, "rollbacks": 0})
+    carry_over(start.progress, saved, identity, steps=[])
     start.notes += [f"Forked at step {step}.", *(f"  changed {change}" for change in differs)]
     start.notes += changes.rate_jumps(program, checkpoint, differs)
     return start

@@ -3,32 +3,42 @@
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 
 from trainer.checkpoints.sources import Checkpoint
+from trainer.config import dumping
 from trainer.core.console import say
-from trainer.core.errors import ConfigError, RunError
+from trainer.core.errors import ConfigError, RunError, some
 from trainer.core.files import TEMPORARY_PREFIX, set_usual_mode
 from trainer.core.hub import ModelFiles
 from trainer.data import BaseData, Mixture, Text
 from trainer.data.tokenizer import Tokenizer
 from trainer.models import PretrainedLm, TransformerLm, hf_configs, hf_tensors
+from trainer.runs.changes import differences
 from trainer.runs.experiment import build_experiment
-from trainer.runs.exporting import read_variables
+from trainer.runs.exporting import read_variables, say_what_is_used
+from trainer.runs.loading import with_overrides
 from trainer.runs.trained import saved_params
 from trainer.runs.workdir import Workdir
 
 _TOKENIZER_FILES = ("special_tokens_map.json", "chat_template.jinja")
 
 
-def export_hf(workdir: str, out: Path, step: int | None, ema: bool) -> Path:
-    """Writes the config, the tokenizer and float32 weights with any adapters merged."""
+def export_hf(
+    workdir: str, out: Path, step: int | None, ema: bool, overrides: Sequence[str] = ()
+) -> Path:
+    """Writes the config, the tokenizer and float32 weights with any adapters merged.
+
+    The overrides may only say where files have moved to.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} exists and is not an empty folder. Choose another name.")
-    texts, tensors = Workdir.existing(workdir).store.load(lambda c: _convert(c, ema), step)[0]
+    store = Workdir.existing(workdir).store
+    texts, tensors = store.load(lambda saved: _convert(saved, ema, overrides), step)[0]
     # Until all is written the files stand in a hidden folder, and the config comes out last.
     temporary = out / f"{TEMPORARY_PREFIX}{os.getpid()}"
     try:
@@ -46,9 +56,14 @@ def export_hf(workdir: str, out: Path, step: int | None, ema: bool) -> Path:
     return out
 
 
-def _convert(checkpoint: Checkpoint, ema: bool) -> tuple[dict[str, bytes], dict[str, Any]]:
+def _convert(
+    checkpoint: Checkpoint, ema: bool, overrides: Sequence[str]
+) -> tuple[dict[str, bytes], dict[str, Any]]:
     """Returns the small files by name, and the tensors. It reads none of the training data."""
-    experiment = build_experiment(saved_params(checkpoint))
+    experiment = build_experiment(with_overrides(saved_params(checkpoint, overrides), overrides))
+    changes = differences(checkpoint.manifest.run["settings"], dumping.to_plain(experiment.params))
+    if overrides and (others := [change for change in changes if not change.is_move]):
+        raise ConfigError(f"An export takes only the new paths of moved files: {some(others)}.")
     model, text = experiment.model.Instantiate(), _text_of(experiment.data.Instantiate())
     if type(model) not in (TransformerLm, PretrainedLm):
         raise ConfigError(
@@ -70,6 +85,7 @@ def _convert(checkpoint: Checkpoint, ema: bool) -> tuple[dict[str, bytes], dict[
     variables = read_variables(checkpoint, ema)
     if model.lora is not None:
         variables = model.lora.Instantiate().merged(variables)
+    say_what_is_used(checkpoint.manifest.step, ema)
     return files, hf_tensors.tensors(decoder, variables)
 
 

@@ -26,8 +26,10 @@ class Job:
         best: What `checkpoint.keep_best` ranks by, if it is on.
     """
 
-    def __init__(self, params: Params[Experiment], *, is_new_run: bool = False) -> None:
-        self.program = program = Program(params)
+    def __init__(
+        self, params: Params[Experiment], *, is_new_run: bool = False, example_offset: int = 0
+    ) -> None:
+        self.program = program = Program(params, example_offset=example_offset)
         experiment = program.experiment
         check_compiler_options(program)
         self.identity = changes.identity(program)
@@ -45,7 +47,7 @@ class Job:
         self.best = None
         if self.evaluator and experiment.checkpoint.keep_best:
             policy, known = experiment.checkpoint.Instantiate(), self.evaluator.metric_names()
-            self.best = Objective.checked(policy, "best_metric", "best_mode", known)
+            self.best = Objective.of_best(policy, known)
         self._stopping = None
         if self.evaluator and experiment.early_stopping is not None:
             rule, known = experiment.early_stopping.Instantiate(), self.evaluator.metric_names()

@@ -26,7 +26,9 @@ def load_config(config: str | os.PathLike[str], *overrides: str) -> Params[Exper
             workdir.
         *overrides: Settings such as `"learner.optimizer.learning_rate=3e-4"`.
     """
-    params = with_overrides(_load(os.fspath(config), ()), overrides)
+    with imports.following_moves(overrides):
+        params = _load(os.fspath(config), ())
+    params = with_overrides(params, overrides)
     resolve_without_data(params)
     return params
 
@@ -48,11 +50,24 @@ def config_name(config: str) -> str:
 
 
 def default_workdir(name: str, params: Params[Experiment]) -> Path:
-    """Returns `runs/<name>-<hash>`. Defaults stay out of the hash, so new params don't alter it."""
+    """Returns `runs/<name>-<hash>`."""
+    return Path("runs") / f"{name}-{config_hash(params, moves_with_cwd=True)}"
+
+
+def config_hash(params: Params[Experiment], *, moves_with_cwd: bool) -> str:
+    """Names an experiment. Defaults stay out, so that a release's new params don't alter it.
+
+    Args:
+        params: The experiment.
+        moves_with_cwd: Whether paths within the current folder count by their place in it.
+    """
     plain = dumping.to_plain(build_experiment(params).params, defaults=False)
     essence = {key: value for key, value in plain.items() if key not in INCIDENTAL}
-    digest = hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()
-    return Path("runs") / f"{name}-{digest[:8]}"
+    text = json.dumps(essence, sort_keys=True)
+    if moves_with_cwd:
+        here = json.dumps(os.getcwd()).removesuffix('"')
+        text = re.sub(re.escape(here) + '(?=[/"])', '".', text)
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def named_workdir(config: str) -> Path | None:

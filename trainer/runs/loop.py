@@ -197,11 +197,11 @@ class Loop:
         if rows is None:
             return  # A signal came. The next launch evaluates.
         progress.eval_pending = False
-        progress.stopped_early = self._job.stops_early([*progress.rows, *rows])
+        progress.stopped_early = self._job.stops_early([*progress.ranked_rows, *rows])
         self._log(rows)
         if progress.stopped_early:
             self._journal.add_events([{"event": "early_stop", "step": progress.step}])
-            say(f"early_stopping ends the run: {self._job.describe_best(progress.rows)}.")
+            say(f"early_stopping ends the run: {self._job.describe_best(progress.ranked_rows)}.")
 
     def _roll_back(self, trouble: str) -> None:
         """Returns to the last good checkpoint, and goes on with the data after the trouble."""

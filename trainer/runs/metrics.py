@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from trainer.checkpoints.retention import Checkpointing
 from trainer.config import Configurable
 from trainer.core.errors import suggest
 from trainer.writers.jsonl import Row
@@ -57,17 +58,22 @@ class Objective:
 
     @classmethod
     def checked(
-        cls, owner: Configurable, metric_field: str, mode_field: str, known: Iterable[str]
+        cls, owner: Configurable, metric_field: str, mode_field: str, known: Sequence[str] | None
     ) -> Self:
         """Reads an objective from two params, and refuses a metric that is never measured."""
         metric = getattr(owner, metric_field).removeprefix("eval/")
-        if metric not in (known := list(known)):
+        if known is not None and metric not in known:
             raise owner.invalid(metric_field, f"is not an eval metric. {suggest(metric, known)}")
         mode = getattr(owner, mode_field) or better_mode(metric)
         if mode is None:
             fix = owner.param_path(mode_field)
             raise owner.invalid(metric_field, f"could be best low or high. Add {fix}=min or max.")
         return cls(metric, mode)
+
+    @classmethod
+    def of_best(cls, policy: Checkpointing, known: Sequence[str] | None = None) -> Self | None:
+        """Returns what `keep_best` ranks by, if it is on."""
+        return cls.checked(policy, "best_metric", "best_mode", known) if policy.keep_best else None
 
     def costs(self, rows: Iterable[Row]) -> dict[int, float]:
         """Returns the metric at each step where it is finite, signed so that low is good."""

@@ -37,6 +37,8 @@ class Program:
 
     Attributes:
         params: The config as it was given, references included.
+        example_offset: The examples of the steps so far, less `step × batch_size`. It is zero
+            until a resume changes the batch size.
         experiment: The config, resolved.
         sizes: The size of each mesh axis.
         example: The shapes of one example.
@@ -48,10 +50,16 @@ class Program:
         notices: What the user should know about the sharding.
     """
 
-    def __init__(self, params: Params[Experiment], planned_devices: int | None = None) -> None:
+    def __init__(
+        self,
+        params: Params[Experiment],
+        planned_devices: int | None = None,
+        *,
+        example_offset: int = 0,
+    ) -> None:
         """Uses this job's devices, or with `planned_devices`, that many imaginary ones."""
-        self.params = params
-        self.experiment = experiment = build_experiment(params)
+        self.params, self.example_offset = params, example_offset
+        self.experiment = experiment = build_experiment(params, example_offset)
         mesh = experiment.mesh.Instantiate()
         self.sizes = mesh.sizes(planned_devices or jax.device_count())
         self.mesh: Any = (

@@ -26,6 +26,8 @@ class Progress:
         rollbacks: How many rollbacks there have been.
         skipped_ranges: The [start, end) positions that rollbacks have left out.
         stopped_early: Whether early stopping has ended the run.
+        ranked_from: The first step whose evaluation measures what the newest one does.
+        pinned: The checkpoints that earlier settings kept, which retention leaves alone.
         per_process: Room for data whose state differs between processes. None of ours does.
     """
 
@@ -42,6 +44,8 @@ class Progress:
     rollbacks: int = 0
     skipped_ranges: list[list[int]] = dataclasses.field(default_factory=list)
     stopped_early: bool = False
+    ranked_from: int = 0
+    pinned: list[int] = dataclasses.field(default_factory=list)
     per_process: list[Any] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -53,6 +57,11 @@ class Progress:
     def is_pending(self) -> bool:
         """Whether some of this step's rows are still to come."""
         return self.eval_pending or bool(self.callbacks_pending)
+
+    @property
+    def ranked_rows(self) -> list[Row]:
+        """The rows among which early stopping and `keep_best` compare."""
+        return [row for row in self.rows if row["step"] >= self.ranked_from]
 
     def skip_to(self, failed: "Progress") -> list[int]:
         """Makes this the progress after a rollback from `failed`. Returns the range left out."""

@@ -8,8 +8,11 @@ from typing import Any
 import jax
 
 from trainer.checkpoints.sources import Checkpoint
+from trainer.checkpoints.store import CheckpointStore
+from trainer.core import processes
 from trainer.core.errors import ConfigError, suggest
 from trainer.runs import changes as changes_lib
+from trainer.runs.carry_over import carry_over
 from trainer.runs.changes import RESETS, Change
 from trainer.runs.experiment import INCIDENTAL
 from trainer.runs.program import Program
@@ -58,9 +61,10 @@ def resume(
     def load(checkpoint: Checkpoint) -> Start:
         due, notes = _due_resets(checkpoint, identity, resets)
         changes = changes_lib.check_resume(program, checkpoint, identity, due)
-        start = restore(program, checkpoint, without_slots="optimizer" in due)
+        without_slots = "optimizer" in due
+        start = restore(program, workdir.store, identity, checkpoint, without_slots=without_slots)
         start.changes, start.resets = changes, due
-        start.notes = notes + changes_lib.rate_jumps(program, checkpoint, changes)
+        start.notes += notes + changes_lib.rate_jumps(program, checkpoint, changes)
         progress = start.progress
         if "data" in due:
             progress.position, progress.skipped_ranges = 0, []
@@ -76,7 +80,14 @@ def resume(
     return start
 
 
-def restore(program: Program, checkpoint: Checkpoint, *, without_slots: bool = False) -> Start:
+def restore(
+    program: Program,
+    store: CheckpointStore,
+    identity: dict[str, Any],
+    checkpoint: Checkpoint,
+    *,
+    without_slots: bool = False,
+) -> Start:
     """Loads all of a checkpoint that the program has a place for, straight into its shardings."""
     shardings = {
         name: like.sharding
@@ -84,7 +95,9 @@ def restore(program: Program, checkpoint: Checkpoint, *, without_slots: bool = F
         if name in checkpoint.shapes and not (without_slots and name.startswith("slots/"))
     }
     saved = checkpoint.manifest.run
-    return Start(checkpoint.read(shardings), Progress.restored(saved["progress"]), saved)
+    progress = Progress.restored(saved["progress"])
+    notes = carry_over(progress, saved, identity, processes.on_primary(store.steps))
+    return Start(checkpoint.read(shardings), progress, saved, notes=notes)
 
 
 def _due_resets(

@@ -1,9 +1,9 @@
 """When a run is saved, which checkpoints stay, and the return to one of them."""
 
+import functools
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from trainer.core.console import say
 from trainer.core.errors import ConfigError, RunError
@@ -47,7 +47,7 @@ class Saver:
         step, policy = progress.step, self._policy
         is_regular = step > 0 and (divides(policy.every, step) or divides(policy.keep_every, step))
         was_evaluated = bool(progress.rows) and progress.rows[-1]["step"] == step
-        is_best = was_evaluated and step in policy.best(self._costs(progress.rows))
+        is_best = was_evaluated and step in policy.best(self._costs(progress))
         return is_regular or is_best or self.can_return_to(step)
 
     def can_return_to(self, step: int) -> bool:
@@ -62,7 +62,8 @@ class Saver:
             rates = self._program.learner.rates(step - progress.skipped_steps)
             launches = self._journal.launches
             run = {**self._identity, "rates": rates, "launches": launches, "progress": snapshot}
-            self.store.save(step, self._program.named(state), run, lambda: self._tidy(snapshot))
+            arrays = self._program.named(state)
+            self.store.save(step, arrays, run, lambda: self._tidy(Progress(**snapshot)))
         elif self._saved_pending:
             self.store.wait()
             late = {name: snapshot[name] for name in _LATE_FIELDS}
@@ -72,8 +73,9 @@ class Saver:
 
     def return_to(self, step: int) -> Start:
         """Loads an earlier step, and deletes the ones after it."""
+        restore = functools.partial(resuming.restore, self._program, self.store, self._identity)
         try:
-            start, _ = self.store.load(lambda saved: resuming.restore(self._program, saved), step)
+            start, _ = self.store.load(restore, step)
         except (ConfigError, RunError):
             raise RunError(
                 f"A rollback needs {self.store.folder / str(step)}, which is damaged or gone. "
@@ -91,19 +93,19 @@ class Saver:
         self._saved_step, self._saved_pending = step, start.progress.is_pending
         return start
 
-    def _tidy(self, saved: dict[str, Any]) -> None:
-        self._journal.workdir.write_record(self._journal.launches, saved["step"])
-        say(f"Saved checkpoint {saved['step']}.")
+    def _tidy(self, saved: Progress) -> None:
+        self._journal.workdir.write_record(self._journal.launches, saved.step)
+        say(f"Saved checkpoint {saved.step}.")
         steps = self.store.steps()
-        kept = self._policy.kept(steps, self._costs(saved["rows"]))
+        kept = self._policy.kept(steps, self._costs(saved)) | set(saved.pinned)
         # The newest multiple becomes the anchor as soon as a step after it has gone well.
-        kept |= {saved["anchor"], *[step for step in steps if self.can_return_to(step)][-1:]}
+        anchors = [saved.anchor, *[step for step in steps if self.can_return_to(step)][-1:]]
         for step in steps:
-            if step not in kept:
+            if step not in kept and step not in anchors:
                 self.store.delete(step)
 
-    def _costs(self, rows: Sequence[dict[str, Any]]) -> dict[int, float]:
-        return self._objective.costs(rows) if self._objective else {}
+    def _costs(self, progress: Progress) -> dict[int, float]:
+        return self._objective.costs(progress.ranked_rows) if self._objective else {}
 
 
 def divides(period: int | None, step: int) -> bool:

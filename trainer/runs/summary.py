@@ -17,7 +17,8 @@ def describe(program: Program) -> list[str]:
     state_bytes = sum(spec.nbytes for spec in jax.tree.leaves(program.state_specs))
     label = " ".join(filter(None, [class_of(experiment.model).__name__, model.name]))
     examples = program.data.epoch_size()
-    epochs = (experiment.num_steps or 0) * experiment.batch_size / examples
+    total = (experiment.num_steps or 0) * experiment.batch_size + program.example_offset
+    epochs = total / examples
     axes = ", ".join(f"{axis}={size}" for axis, size in program.sizes.items())
     hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     lines = [

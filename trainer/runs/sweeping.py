@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.config import syntax
-from trainer.core.console import format_table
+from trainer.core.console import format_table, say
 from trainer.core.errors import ConfigError, some, suggest
 from trainer.writers import jsonl
 from trainer.writers.display import format_value
@@ -68,6 +68,7 @@ def check_folder(folder: Path) -> None:
 
 
 def checked_points(
+    folder: Path,
     config: str,
     overrides: Sequence[str],
     combinations: Sequence[dict[str, str]],
@@ -102,24 +103,39 @@ def checked_points(
             )
         label = ",".join(f"{path.rpartition('.')[2]}={value}" for path, value in values.items())
         name = re.sub(r"[^\w.,=+-]+", "_", label)[:120].lstrip(".-")
-        folder = loading.default_workdir(name, job.program.params).name
-        point, key = Point(values, folder, metric, mode), json.dumps(job.identity["settings"])
+        # The default folder is relative, and so goes wherever the current one is moved to.
+        digest = loading.config_hash(job.program.params, moves_with_cwd=not folder.is_absolute())
+        point = Point(values, f"{name}-{digest}", metric, mode)
+        key = json.dumps(job.identity["settings"])
         if key in points:
             twin = " ".join(points[key].overrides)
             raise ConfigError(f"{twin} and {' '.join(words)} are the same experiment. Drop one.")
         points[key] = point
-    return list(points.values())
+    return _in_earlier_workdirs(list(points.values()), folder)
+
+
+def _in_earlier_workdirs(points: list[Point], folder: Path) -> list[Point]:
+    """Finds the points that an earlier command spelled otherwise, as 1e-3 for 0.001."""
+    digests = [point.folder.rpartition("-")[2] for point in points]
+    found = []
+    for point, digest in zip(points, digests, strict=True):
+        names = [path.name for path in folder.glob(f"*-{digest}")]
+        # Points that differ only in the mesh, say, share a hash.
+        is_same = len(names) == 1 and digests.count(digest) == 1
+        found.append(dataclasses.replace(point, folder=names[0]) if is_same else point)
+    return found
 
 
 def ranking(points: dict[int, Point], failures: dict[int, int], folder: Path) -> str:
     """Returns a table of points by index, best first, by the last value of their metric."""
     first = next(iter(points.values()))
     split, _, name = first.metric.rpartition("/")
-    entries = []
+    entries, counts = [], set()
     for index, point in points.items():
         rows = jsonl.read(folder / point.folder / "metrics.jsonl")
         last = next((row for row in reversed(rows) if row.get("split") == (split or "eval")), {})
         value = last.get(name)
+        counts.add(last.get("examples"))
         cost = math.inf if value is None else value if first.mode == "min" else -value
         status = f"failed ({failures[index]})" if index in failures else "done"
         shown = "-" if value is None else format_value(value)
@@ -134,4 +150,6 @@ def ranking(points: dict[int, Point], failures: dict[int, int], folder: Path) ->
         entries.append(((index in failures, cost, index), [str(cell) for cell in cells]))
     table = [["rank", "index", *first.values, first.metric, "step", "status", "workdir"]]
     table += [[str(rank), *cells] for rank, (_, cells) in enumerate(sorted(entries), 1)]
+    if len(sizes := sorted(filter(None, counts))) > 1:
+        say(f"These may not compare: they were evaluated on {some(sizes, 5)} examples.")
     return format_table(table)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from trainer.checkpoints.sources import Checkpoint
-from trainer.config import Params, dumping
+from trainer.config import Params, dumping, imports
 from trainer.core import processes
 from trainer.core.errors import ConfigError
 from trainer.data import Table
@@ -55,10 +55,14 @@ class Trained:
         return result
 
 
-def saved_params(checkpoint: Checkpoint) -> Params[Experiment]:
-    """Returns the config that a checkpoint was saved with, with its length in steps."""
+def saved_params(checkpoint: Checkpoint, overrides: Sequence[str]) -> Params[Experiment]:
+    """Returns the config that a checkpoint was saved with, with its length in steps.
+
+    The overrides are not applied. They only say where code has moved to.
+    """
     saved = checkpoint.manifest.run
-    params = loading.from_yaml(saved["config"], str(checkpoint.folder))
+    with imports.following_moves(overrides):
+        params = loading.from_yaml(saved["config"], str(checkpoint.folder))
     return params.Set(num_steps=saved["settings"]["num_steps"], num_epochs=None)
 
 
@@ -73,7 +77,7 @@ def load_trained(
 
     def load(checkpoint: Checkpoint) -> Trained:
         saved = checkpoint.manifest.run
-        params = saved_params(checkpoint)
+        params = saved_params(checkpoint, overrides)
         program = processes.together(lambda: Program(_for_these_devices(params, overrides)))
         settings = dumping.to_plain(program.experiment.params)
         changes.check_model(

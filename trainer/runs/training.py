@@ -5,9 +5,11 @@ import contextlib
 import dataclasses
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trainer.config import Params, dumping, imports
 from trainer.config.params import class_of
@@ -16,6 +18,7 @@ from trainer.core.console import say
 from trainer.core.errors import ConfigError, some
 from trainer.core.train_state import TrainState
 from trainer.runs import changes, devices, resuming
+from trainer.runs.carry_over import example_offset
 from trainer.runs.experiment import Experiment
 from trainer.runs.first_state import check_first_values, first_start
 from trainer.runs.job import Job
@@ -76,7 +79,7 @@ def train(
         KeyboardInterrupt: After saving, on Ctrl-C.
         SystemExit: After saving, on SIGTERM.
     """
-    _check_arguments(params, stop_at)
+    _check_arguments(params, stop_at, reset, profile)
     resets = resuming.parse_resets(reset)
     devices.use_compile_cache()
     with devices.explained_failures(), contextlib.ExitStack() as held:
@@ -92,7 +95,8 @@ def train(
         # A new one is created only when nothing is left to refuse.
         if is_old := processes.on_primary(folder.holds_run):
             lock()
-        job = processes.together(lambda: Job(params, is_new_run=not is_old))
+        offset = processes.on_primary(lambda: example_offset(params, folder))
+        job = processes.together(lambda: Job(params, is_new_run=not is_old, example_offset=offset))
         _check_same_job({"the data's content": job.identity["data_fingerprint"]})
         span = parse_span(profile, job.program.experiment.num_steps or 0)
         start = _find_start(job, folder, resets)
@@ -114,7 +118,7 @@ def _find_start(job: Job, workdir: Workdir, resets: Sequence[str]) -> Start:
     if processes.on_primary(workdir.has_checkpoint):
         start = resuming.resume(job.program, workdir, job.identity, resets)
         # More patience, or none, lets a run that stopped early go on.
-        start.progress.stopped_early &= job.stops_early(start.progress.rows)
+        start.progress.stopped_early &= job.stops_early(start.progress.ranked_rows)
         return start
     if resets:
         raise ConfigError(
@@ -135,6 +139,11 @@ def _run(job: Job, journal: Journal, loop: Loop, start: Start, stop_at: int | No
             say(line)
     elif unused := [*map(str, start.changes), *(f"--reset {name}" for name in start.resets)]:
         say(f"No step is left to run, so this has no effect: {some(unused, 8)}.")
+    if progress.stopped_early and progress.step < num_steps:
+        say(
+            f"early_stopping has ended the run: {job.describe_best(progress.ranked_rows)}. "
+            "To go on, raise early_stopping.patience, or add early_stopping=null."
+        )
     journal.open(start, is_launch=has_work)
     compiling = job.step.compiled if has_steps else None
     loop.load(start)
@@ -166,7 +175,7 @@ def _describe_start(start: Start) -> list[str]:
     return lines + [f"  reset the {name}" for name in start.resets] + start.notes
 
 
-def _check_arguments(params: Any, stop_at: int | None) -> None:
+def _check_arguments(params: Any, stop_at: Any, reset: Any, profile: Any) -> None:
     if file := imports.importing.get():
         raise ConfigError(
             f"{file} calls trainer.train when it is imported, as it is now for a name in it. "
@@ -174,8 +183,12 @@ def _check_arguments(params: Any, stop_at: int | None) -> None:
         )
     if not isinstance(params, Params) or not issubclass(class_of(params), Experiment):
         raise ConfigError("train needs an Experiment's Params, as from trainer.load_config(...).")
-    if stop_at is not None and stop_at < 0:
-        raise ConfigError(f"--stop_at must be a step, but got {stop_at}.")
+    if stop_at is not None and not (isinstance(stop_at, int | np.integer) and stop_at >= 0):
+        raise ConfigError(f"stop_at must be a step, such as 100, but got {stop_at!r}.")
+    if not (isinstance(reset, Collection) and all(isinstance(word, str) for word in reset)):
+        raise ConfigError(f"reset must be names, such as ['optimizer'], but got {reset!r}.")
+    if not isinstance(profile, str | None):
+        raise ConfigError(f"profile must be text, such as '10:20', but got {profile!r}.")
 
 
 def _check_same_job(settings: dict[str, Any]) -> None:
