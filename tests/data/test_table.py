@@ -195,3 +195,10 @@ def test_a_column_of_ids_is_pointed_out_and_can_be_excluded(capsys):
     assert """add 'exclude=["id"]'""" in capsys.readouterr().err
     assert table_of(content, exclude=["id"]).example_spec().arrays["inputs"].shape == (1,)
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["ID", "customer_id", "PassengerId", "paid"])
+def test_a_column_of_numbered_ids_is_pointed_out(name, capsys):
+    table_of(f"{name},price\n" + "".join(f"{n},{n % 3}.5\n" for n in range(30))).example_spec()
+
+    assert (f"""add 'exclude=["{name}"]'""" in capsys.readouterr().err) == (name != "paid")

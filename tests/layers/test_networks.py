@@ -33,6 +33,12 @@ class ByField(nn.Module):
         return normalize_and_drop(x, self.training)
 
 
+class ByArgumentWithDefault(nn.Module):
+    @nn.compact
+    def __call__(self, x, is_train=True):
+        return normalize_and_drop(x, is_train)
+
+
 class WithStreams(nnx.Module):
     def __init__(self, *, rngs):
         self.parts = nnx.List([nnx.BatchNorm(16, momentum=0.75, rngs=rngs)])
@@ -59,6 +65,22 @@ class RandomFeatures(nnx.Module):
         return x @ self.fixed @ self.w
 
 
+class Normed(nnx.Module):
+    def __init__(self, rngs):
+        linear, twos = nnx.Linear(16, 16, rngs=rngs), nnx.initializers.constant(2.0)
+        self.layer = nnx.WeightNorm(linear, scale_init=twos, rngs=rngs)
+
+    def __call__(self, x):
+        return self.layer(x)
+
+
+class SowsALoss(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        self.sow("losses", "size", jnp.sum(x * x))
+        return x
+
+
 class Pair(nn.Module):
     def __call__(self, x):
         return x, x
@@ -75,7 +97,9 @@ def call(model, variables, train, seeds=(1, 2)):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("network", [ByArgument, ByField, WithStreams, GivenStreams])
+@pytest.mark.parametrize(
+    "network", [ByArgument, ByArgumentWithDefault, ByField, WithStreams, GivenStreams]
+)
 def test_dropout_and_batch_statistics_follow_the_mode(network):
     model = functions(network)
     variables = jax.jit(model.init)(jax.random.key(0))
@@ -103,10 +127,22 @@ def test_an_nnx_networks_random_constant_is_drawn_once_and_its_sharding_is_read(
     assert model.specs["network/w"].tensor_split_dims_mapping == ["mdl", None]
 
 
+def test_an_nnx_networks_arrays_in_a_dict_are_variables():
+    model = functions(Normed)
+    variables = jax.jit(model.init)(jax.random.key(0))
+    assert np.all(variables["network/layer/scales/kernel"] == 2)
+    variables["network/layer/scales/kernel"] = jnp.full(16, 3.0)
+
+    kernel = variables["network/layer/layer_instance/kernel"]
+    expected = X @ (3 * kernel / np.linalg.norm(kernel, axis=0))
+    np.testing.assert_allclose(call(model, variables, train=False)[0].result, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("network", "labels", "message"),
     [
         (Pair, X, "Pair must return one array"),
+        (SowsALoss, X, "sows into 'losses', which nothing adds to the loss"),
         (ByField, X[:, 0], r"returns the shape \[8, 16\], but the labels have the shape \[8\]"),
         (object, X, "must be a layer, or a Flax Linen or NNX module"),
     ],

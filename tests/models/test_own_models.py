@@ -5,11 +5,13 @@ import json
 import runpy
 from pathlib import Path
 
+import flax.linen as nn
 import numpy as np
 import pytest
 
 import trainer
 from tests import helpers
+from trainer import models, py_utils
 from trainer.runs.generating import Generator, Sampling
 from trainer.runs.predicting import predict, write_predictions
 from trainer.runs.program import Program
@@ -93,6 +95,53 @@ def test_a_custom_loss_is_minimised():
     assert helpers.rows("run", "eval")[-1]["kl"] > 0
     with pytest.raises(trainer.ConfigError, match=r"Vae must define predict\(batch\)"):
         predict(load_trained("run", [], None), "images.npz")
+
+
+class Describes(models.BaseModel):
+    def create_layer_variables(self):
+        self.create_variable("w", py_utils.weight_params([]))
+
+    def compute_metrics(self, batch, *, train):
+        return {"loss": models.Metric(self.theta.w**2)}
+
+    def predict(self, batch):
+        return {"double": 2 * batch["inputs"], "larger": batch["inputs"].argmax(-1)}
+
+
+def test_a_dict_of_predictions_is_written_as_it_is():
+    np.savez("a.npz", inputs=np.float32([[1, 2], [4, 3]] * 9), labels=np.arange(18) % 2)
+    words = ["data=Npz", "data.path=a.npz", "model=tests.models.test_own_models:Describes"]
+    helpers.train(["fashion_mnist", *words, "num_steps=0", "batch_size=8", "eval_every=null"])
+    trained = load_trained("run", [], None)
+
+    for name in ["out.csv", "out.jsonl"] * 2:
+        write_predictions(trained, "a.npz", Path(name))
+
+    expected = ["double_0,double_1,larger", *["2.0,4.0,1", "8.0,6.0,0"] * 9]
+    assert Path("out.csv").read_text().splitlines() == expected
+    Path("mine.csv").write_text("double_0,price\n1,2\n")
+    with pytest.raises(trainer.ConfigError, match="not a file of predictions"):
+        write_predictions(trained, "a.npz", Path("mine.csv"))
+
+
+class BagOfTokens(nn.Module):
+    vocab_size: int
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, ids):
+        return nn.Embed(self.vocab_size, self.num_classes)(ids).mean(1)
+
+
+def test_the_number_of_classes_is_not_taken_for_a_classifiers_vocabulary():
+    np.savez("a.npz", inputs=np.arange(100).reshape(20, 5), labels=np.arange(20) % 2)
+    words = ["fashion_mnist", "data=Npz", "data.path=a.npz"]
+    words.append("model.network=tests.models.test_own_models:BagOfTokens")
+
+    with pytest.raises(trainer.ConfigError, match=r"model\.network\.vocab_size is not set"):
+        helpers.train(words)
+    (table,) = Program(trainer.load_config(*words, "model.network.vocab_size=100")).specs.values()
+    assert tuple(table.shape) == (100, 2)
 
 
 def test_the_robust_loss_beats_squared_error_and_predictions_are_in_the_targets_units():

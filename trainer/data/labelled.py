@@ -60,14 +60,12 @@ class BaseLabelled(BaseData, abc.ABC):
     def decode_outputs(self, outputs: np.ndarray) -> dict[str, list[Any]]:
         outputs = np.asarray(outputs, np.float64)
         if self.classes is None:
-            columns = outputs.reshape(len(outputs), -1).T.tolist()
-            if len(columns) == 1:
-                return {"prediction": columns[0]}
-            return {f"prediction_{index}": column for index, column in enumerate(columns)}
+            return as_columns("prediction", outputs)
         if outputs.shape[1:] != (len(self.classes),):
             raise ConfigError(
                 f"{self._title()} has {len(self.classes)} classes and needs a logit for each, "
-                f"but the model's output for one example has shape {list(outputs.shape[1:])}."
+                f"but the model's output for one example has shape {list(outputs.shape[1:])}. "
+                "For other outputs, have the model's predict return a dict of arrays."
             )
         odds = np.exp(outputs - outputs.max(axis=1, keepdims=True))
         return {
@@ -86,6 +84,14 @@ class BaseLabelled(BaseData, abc.ABC):
 
     def _describe_inputs(self, inputs: np.ndarray) -> list[str]:
         return [f"  inputs: {base.summary(inputs)}"]
+
+
+def as_columns(name: str, values: np.ndarray) -> dict[str, list[Any]]:
+    """Returns the column `name`, or with several values for each example, `name_0` and so on."""
+    columns = values.reshape(len(values), -1).T.tolist()
+    if len(columns) == 1:
+        return {name: columns[0]}
+    return {f"{name}_{index}": column for index, column in enumerate(columns)}
 
 
 def conformed(rows: np.ndarray, known: np.ndarray, source: str) -> np.ndarray:

@@ -77,7 +77,10 @@ class Npz(BaseImages):
         file = reading.existing_file(path, self.param_path(field))
         if reading.suffix_of(file) == ".npy":
             raise DataError(f"{file} holds one array. Save inputs and labels with numpy.savez.")
-        hint = f"Name the arrays in {self.param_path('inputs_key')} and labels_key."
+        hint = (
+            f"Name the arrays in {self.param_path('inputs_key')} and labels_key. "
+            "With no labels, name the inputs in both."
+        )
         inputs, labels = (array_files.read_numpy(file, key, hint) for key in keys)
         if len(inputs) != len(labels):
             raise DataError(
@@ -89,6 +92,7 @@ class Npz(BaseImages):
     def _as_labels(self, labels: np.ndarray, count: int | None, file: str) -> np.ndarray:
         if count is None:
             return labels.astype(np.float32)
-        fix = f"Set {self.param_path('num_classes')}, or {self.param_path('task')}=regression."
+        fix = "Number them from 0" if labels.min() < 0 else f"Set {self.param_path('num_classes')}"
+        fix += f", or use {self.param_path('task')}=regression."
         labelled.check_classes(labels, count, file, fix)
         return labels.astype(np.int32)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from trainer.data.labelled import BaseLabelled, Loaded, Task
 from trainer.data.splits import Arrays, Batch, Split
 
 MAX_CATEGORIES = 1000
+_ID_NAME = r"(?i:(^|[\W_])id$)|[a-z]I[dD]$"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,6 +171,9 @@ class Table(BaseLabelled):
                     f"{path}: column {column.name!r} has {count} different texts in "
                     f"{len(everything)} rows, as an id would, and each becomes an input. {fix}"
                 )
+            has_id_name = column.name in numbers and re.search(_ID_NAME, column.name)
+            if has_id_name and len(np.unique(numbers[column.name])) == len(everything):
+                say(f"{path}: column {column.name!r} looks like an id, and is an input. {fix}")
         label = fit(target, self._is_classification(sheet, target, numbers.get(target)))
         if len(label.categories or ()) == 1:
             raise DataError(

@@ -19,7 +19,9 @@ from trainer.core.weight_params import NON_TRAINABLE
 _MODE_NAMES = {
     "train": True,
     "training": True,
+    "is_train": True,
     "is_training": True,
+    "train_mode": True,
     "deterministic": False,
     "use_running_average": False,
 }
@@ -44,8 +46,9 @@ def adapt_network(name: str, params: Params[Any]) -> nn.Module:
 def call_network(network: nn.Module, *inputs: Any, train: bool, **keywords: Any) -> Any:
     """Calls a child, and tells it the mode by whichever of the usual names it takes.
 
-    These are `train`, `training`, `is_training`, `deterministic` and `use_running_average`, as
-    an argument or as a field. An NNX network is also put in `train()` or `eval()` mode.
+    These are `train`, `training`, `is_train`, `is_training`, `train_mode`, `deterministic` and
+    `use_running_average`, as an argument or as a field. An NNX network is also put in `train()`
+    or `eval()` mode.
     """
     fields = _mode([field.name for field in dataclasses.fields(network)], train)
     if fields and network.scope is not None:
@@ -90,13 +93,17 @@ class _NnxNetwork(nn.Module):
         passing = (nnx.RngState, nnx.Intermediate)
         statistics, nodes = [], dict(nnx.iter_graph(module))
         for keys, node in nodes.items():
-            name = "".join(f"[{k}]" if isinstance(k, int) else f"/{k}" for k in keys).lstrip("/")
+            steps = jax.tree.leaves(keys)  # A dict's key may be a path, as in `nnx.WeightNorm`.
+            name = "".join(f"[{k}]" if isinstance(k, int) else f"/{k}" for k in steps).lstrip("/")
             if isinstance(node, jax.Array):  # It may be random, and must not be drawn again.
-                if not (isinstance(nodes[keys[:-1]], nnx.Module) and isinstance(keys[-1], str)):
+                holder, kept = nodes[keys[:-1]], self.variable(NON_TRAINABLE, name, jnp.array, node)
+                if isinstance(holder, nnx.Module) and isinstance(keys[-1], str):
+                    setattr(holder, keys[-1], nnx.data(kept.value))
+                elif hasattr(holder, "__setitem__"):
+                    holder[keys[-1]] = kept.value
+                else:
                     owner = class_of(self.network).__name__
                     raise ConfigError(f"{owner} holds {name} bare. Wrap it in nnx.Variable.")
-                kept = self.variable(NON_TRAINABLE, name, jnp.array, node)
-                setattr(nodes[keys[:-1]], keys[-1], nnx.data(kept.value))
             elif isinstance(node, nnx.Variable) and not isinstance(node, passing):
                 collection = "params" if isinstance(node, nnx.Param) else NON_TRAINABLE
                 held = self.variable(collection, name, _first_value, node)

@@ -45,8 +45,12 @@ class BaseModel(BaseLayer):
         """Returns the metrics by name. `learner.loss_name` picks the one to minimise."""
         raise ConfigError(f"{type(self).__name__} must define compute_metrics(batch, *, train).")
 
-    def predict(self, batch: Batch) -> jax.Array:
-        """Returns the outputs that `trainer predict` writes, for a batch of `inputs` alone."""
+    def predict(self, batch: Batch) -> jax.Array | Mapping[str, jax.Array]:
+        """Returns the outputs that `trainer predict` writes, for a batch of `inputs` alone.
+
+        One array is taken as logits, or as values of the labels, and decoded by the data. The
+        arrays of a dict are written as they are.
+        """
         raise ConfigError(f"{type(self).__name__} must define predict(batch) for trainer predict.")
 
     @nn.nowrap

@@ -1,6 +1,7 @@
 """A model as pure functions of one flat dict of variables, keyed by path."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -141,13 +142,19 @@ class ModelFunctions:
 
     def _init(self, key: jax.Array) -> Any:
         batch = {name: jnp.zeros(x.shape, x.dtype) for name, x in self._batch.items()}
-        return self.model.init(
+        tree = self.model.init(
             {"params": key, "dropout": key},
             batch,
             train=True,
             method="compute_metrics",
             mutable=nn.DenyList(["intermediates", SUMMARIES, CACHE]),
         )
+        if sown := [name for name in tree if re.fullmatch(r"(\w+_)?loss(es)?", name)]:
+            raise ConfigError(
+                f"The model sows into {sown[0]!r}, which nothing adds to the loss. Return those "
+                "values from the network, and add them in a models.BaseModel's compute_metrics."
+            )
+        return tree
 
     def _cast(self, x: jax.Array) -> jax.Array:
         return x.astype(self._dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x

@@ -124,6 +124,11 @@ class LanguageModel(_PredictsTokens, Classifier):
         require_tokens(self, example)
         return super().fit_to_data(example)
 
+    @nn.nowrap
+    def _output_size_fields(self) -> list[str]:
+        # Only here are the classes the vocabulary. A classifier of tokens has one of each.
+        return [*super()._output_size_fields(), "vocab_size"]
+
     def logits(self, tokens: jax.Array) -> jax.Array:
         """Returns [batch, time, vocabulary] for ids of shape [batch, time]."""
         return self._logits({"inputs": tokens}, train=False)

@@ -29,7 +29,8 @@ class BaseNetworkModel(BaseModel):
 
     Attributes:
         network: A layer, or a plain Linen or NNX module. The data supplies its fields
-            `input_shape`, `num_outputs`, `num_classes` and `vocab_size`, if they are left unset.
+            `input_shape`, `num_outputs` and `num_classes`, and a language model's `vocab_size`,
+            if they are left unset.
     """
 
     network: Params[Any] = template(Mlp)
@@ -51,13 +52,17 @@ class BaseNetworkModel(BaseModel):
 
     @nn.nowrap
     def _fit_network(self, example: ExampleSpec, num_outputs: int) -> Params[Any]:
-        known = dict.fromkeys(["num_outputs", "num_classes", "vocab_size"], num_outputs)
+        known = dict.fromkeys(self._output_size_fields(), num_outputs)
         params = self.params.Copy()
         for name, value in {**known, "input_shape": example.arrays["inputs"].shape}.items():
             declared = name in fields_of(class_of(params.network))
             if declared and stored(params.network, name) in (None, REQUIRED):
                 setattr(params.network, name, value)
         return params
+
+    @nn.nowrap
+    def _output_size_fields(self) -> list[str]:
+        return ["num_outputs", "num_classes"]
 
     @nn.nowrap
     def _wrong_outputs(self, outputs: jax.Array, wanted: str) -> ConfigError:
@@ -72,7 +77,10 @@ def require_labels(model: BaseModel, example: ExampleSpec, *, classes: bool) -> 
         found = ", ".join(example.arrays)
         raise ConfigError(f"{name} needs `inputs` and `labels`, but the data gives {found}.")
     if classes and example.num_classes is None:
-        raise ConfigError(f"{name} needs classes, but the labels are numbers. Try model=Regressor.")
+        fix = "Try model=Regressor."
+        if example.arrays["labels"].ndim:
+            fix += " If they are one-hot, store their argmax instead."
+        raise ConfigError(f"{name} needs classes, but the labels are numbers. {fix}")
     if not classes and example.num_classes is not None:
         raise ConfigError(
             f"{name} needs numbers, but the labels are classes. Try model=Classifier."
@@ -103,7 +111,10 @@ class Classifier(BaseNetworkModel):
         logits, labels = self._logits(batch, train=train), batch["labels"]
         if logits.shape[:-1] != labels.shape or logits.shape[-1] < (self.num_classes or 0):
             wanted = [*labels.shape, self.num_classes]
-            raise self._wrong_outputs(logits, f"the labels need logits of the shape {wanted}")
+            need = f"the labels need logits of the shape {wanted}"
+            if logits.ndim == labels.ndim > 1:
+                need += ". If they are one-hot, store their argmax instead"
+            raise self._wrong_outputs(logits, need)
         loss = cross_entropy(logits, labels)
         if self.label_smoothing:
             uniform = -jnp.mean(jax.nn.log_softmax(logits.astype(jnp.float32)), -1)

@@ -1,22 +1,28 @@
-"""A classifier's or regressor's outputs for the examples of a new file."""
+"""A model's outputs for the examples of a new file."""
 
 import csv
 import io
 import math
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from trainer.core import processes
+from trainer.core.console import say
 from trainer.core.errors import ConfigError, DataError, RunError
 from trainer.core.files import output_file
+from trainer.data.labelled import as_columns
 from trainer.models import LanguageModel, TransformerLm
 from trainer.models.base import Batch
 from trainer.models.functions import Variables
+from trainer.models.supervised import BaseNetworkModel
 from trainer.partitioning import BATCH_AXES
 from trainer.runs.program import key_for
 from trainer.runs.trained import Trained
@@ -45,13 +51,14 @@ def predict(trained: Trained, file: str) -> Columns:
     if not len(examples):
         raise DataError(f"{file} has no examples.")
 
-    def forward(variables: Variables, batch: Batch, root_key: jax.Array) -> jax.Array:
+    def forward(variables: Variables, batch: Batch, root_key: jax.Array) -> Any:
         inputs = program.model_inputs(batch)
-        return program.model.apply(variables, "predict", inputs, key=key_for(root_key, -1)).result
+        result = program.model.apply(variables, "predict", inputs, key=key_for(root_key, -1)).result
+        return _checked(result, size)
 
     compiled = jax.jit(forward, out_shardings=program.replicated)
     rows, size = NamedSharding(program.mesh, PartitionSpec(BATCH_AXES)), program.microbatch_size
-    outputs = []
+    outputs: list[Any] = []
     for start in range(0, len(examples), size):
         batch = {
             name: jax.make_array_from_callback(x.shape, rows, x.__getitem__)
@@ -59,11 +66,34 @@ def predict(trained: Trained, file: str) -> Columns:
         }
         with program.in_mesh():
             result = compiled(trained.variables, batch, program.root_key())
-        outputs.append(np.asarray(result.addressable_data(0), np.float32))
-    found = np.concatenate(outputs)[: len(examples)]
-    if len(bad := np.argwhere(~np.isfinite(found))):
-        raise RunError(f"The model's output for example {bad[0][0] + 1} of {file} is not finite.")
-    return program.data.decode_outputs(found)
+        outputs.append(jax.tree.map(lambda x: np.asarray(x.addressable_data(0)), result))
+    found = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(examples)], *outputs)
+    for array in jax.tree.leaves(found):
+        if len(bad := np.argwhere(~np.isfinite(array))):
+            raise RunError(
+                f"The model's output for example {bad[0][0] + 1} of {file} is not finite."
+            )
+    if isinstance(found, dict):
+        return {k: v for name, x in found.items() for k, v in as_columns(name, x).items()}
+    if type(program.model.model).predict is not BaseNetworkModel.predict:
+        say("predict's array is decoded as the data's labels. A dict is written as it is.")
+    return program.data.decode_outputs(found.astype(np.float32))
+
+
+def _checked(result: Any, size: int) -> Any:
+    """Returns an array, or a dict of them, with floats as float32."""
+
+    def checked(x: Any) -> jax.Array:
+        if not isinstance(x, jax.Array) or x.shape[:1] != (size,):
+            raise ConfigError(
+                "predict must return an array with a row for each example, or a dict of such "
+                f"arrays, but gave {getattr(x, 'shape', type(x).__name__)} for {size} examples."
+            )
+        return x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    if isinstance(result, Mapping) and result:
+        return {str(name): checked(x) for name, x in result.items()}
+    return checked(result)
 
 
 def _write(columns: Columns, file: str, out: Path) -> None:
@@ -89,5 +119,7 @@ def _write(columns: Columns, file: str, out: Path) -> None:
 def _holds_predictions(file: Path, columns: Columns) -> bool:
     """Tells an earlier output, or an empty file, from data that a slip would overwrite."""
     with file.open(errors="replace") as opened:
-        start = opened.read(200)
-    return not start or start.lstrip('{"').startswith(next(iter(columns)))
+        line = opened.readline(1 << 20)
+    is_json = line.startswith("{")
+    names = re.findall(r'"([^"]*)":', line) if is_json else re.split(r"[,\t]", line.strip())
+    return not line or names == list(columns) or line.lstrip('{"').startswith("prediction")
