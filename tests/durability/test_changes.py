@@ -129,6 +129,7 @@ def test_epochs_count_examples_across_a_change_of_batch_size(batch, last_step, c
     assert f"{last_step} steps of {batch} (2 epochs)" in capsys.readouterr().err
     assert toy.train(*words, f"batch_size={batch}").step == last_step
     assert toy.manifest()["run"]["progress"]["position"] == 320
+    assert f"num_steps: {last_step}\n" in helpers.cli("show", "run").stdout
 
     fork = "init_from={path: run, step: 12, fork: true}"
     assert toy.train(*words, f"batch_size={batch}", fork, workdir="fork").step == last_step
@@ -218,3 +219,22 @@ def test_a_project_that_has_moved_resumes_and_its_runs_open(monkeypatch):
 def test_an_argument_of_the_wrong_type_is_refused(argument):
     with pytest.raises(trainer.ConfigError, match=f"{next(iter(argument))} must be"):
         toy.train(**argument)
+
+
+def test_a_warm_started_run_resumes_after_its_source_has_moved(finished):
+    toy.train("init_from.path=run", workdir="warm", stop_at=2)
+    shutil.copytree("run", "other")
+    with pytest.raises(trainer.ConfigError, match="applies only before the first step"):
+        toy.train("init_from.path=other", workdir="warm")
+    shutil.rmtree("run")
+    assert toy.train("init_from.path=other", workdir="warm", stop_at=3).step == 3
+
+
+def test_a_run_outlives_the_file_of_its_callback():
+    Path("hooks.py").write_text(
+        "import trainer\nclass Hook(trainer.BaseCallback):\n    def __call__(self, run): ...\n"
+    )
+    toy.train("callbacks=hooks.py:Hook", stop_at=2)
+    Path("hooks.py").unlink()
+    assert load_trained("run", [], None).evaluate()["step"] == 2
+    assert helpers.train(["run", "callbacks=[]"], stop_at=3).step == 3

@@ -150,3 +150,14 @@ def test_an_nnx_networks_arrays_in_a_dict_are_variables():
 def test_a_network_that_does_not_fit_is_refused(network, labels, message):
     with pytest.raises(trainer.ConfigError, match=message):
         functions(network, labels=labels)
+
+
+def test_logits_that_are_nan_have_no_accuracy():
+    network = trainer.Params(ByField)
+    batch = {"inputs": np.full((2, 3), np.nan, np.float32), "labels": np.int32([0, 1])}
+    model = ModelFunctions(models.Classifier(network=network), batch, "float32")
+    key = jax.random.key(0)
+
+    found = model.apply(model.init(key), "compute_metrics", batch, key=key, train=False).result
+
+    assert np.isnan(found["accuracy"].value).all()

@@ -98,6 +98,8 @@ def test_a_custom_loss_is_minimised():
 
 
 class Describes(models.BaseModel):
+    index_name: str = "larger"
+
     def create_layer_variables(self):
         self.create_variable("w", py_utils.weight_params([]))
 
@@ -105,7 +107,7 @@ class Describes(models.BaseModel):
         return {"loss": models.Metric(self.theta.w**2)}
 
     def predict(self, batch):
-        return {"double": 2 * batch["inputs"], "larger": batch["inputs"].argmax(-1)}
+        return {"double": 2 * batch["inputs"], self.index_name: batch["inputs"].argmax(-1)}
 
 
 def test_a_dict_of_predictions_is_written_as_it_is():
@@ -122,6 +124,8 @@ def test_a_dict_of_predictions_is_written_as_it_is():
     Path("mine.csv").write_text("double_0,price\n1,2\n")
     with pytest.raises(trainer.ConfigError, match="not a file of predictions"):
         write_predictions(trained, "a.npz", Path("mine.csv"))
+    with pytest.raises(trainer.ConfigError, match="give the column double_0"):
+        predict(load_trained("run", ["model.index_name=double_0"], None), "a.npz")
 
 
 class BagOfTokens(nn.Module):

@@ -30,11 +30,14 @@ def run(words: list[str], values: flags.FlagValues) -> None:
     import numpy as np
 
     from trainer.config import describing, dumping
+    from trainer.runs.carry_over import example_offset
     from trainer.runs.experiment import build_experiment
-    from trainer.runs.loading import load_config
+    from trainer.runs.loading import load_config, named_workdir
+    from trainer.runs.workdir import Workdir
 
     params = load_config(config, *overrides)
-    experiment = build_experiment(params)
+    folder = named_workdir(config)
+    experiment = build_experiment(params, example_offset(params, Workdir(folder)) if folder else 0)
     if values.changed:
         print(describing.changed(params, experiment.params), end="")
     elif values.docs:

@@ -120,7 +120,8 @@ class Classifier(BaseNetworkModel):
             uniform = -jnp.mean(jax.nn.log_softmax(logits.astype(jnp.float32)), -1)
             loss += self.label_smoothing * (uniform - loss)
         weights = batch.get("weights", 1.0)
-        correct = jnp.argmax(logits, -1) == labels
+        # The argmax of NaNs is 0, which would pass for a guess.
+        correct = jnp.where(jnp.isnan(loss), jnp.nan, jnp.argmax(logits, -1) == labels)
         return {"loss": Metric(loss, weights), "accuracy": Metric(correct, weights)}
 
     def _logits(self, batch: Batch, *, train: bool) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from trainer.checkpoints.sources import Checkpoint
 from trainer.config import Fixed, dumping
 from trainer.config.params import class_of, path_of, walk
 from trainer.config.schema import fields_of
+from trainer.core import processes
 from trainer.core.errors import ConfigError, some
 from trainer.data import splits
 from trainer.runs.program import VARIABLES, Program
@@ -100,8 +102,9 @@ def check_resume(
         length = "num_steps" if program.params.num_epochs is None else "num_epochs"
         blamed = under(changes, "num_steps")
         raise _refusal(checkpoint, blamed, f"the run is past {length}", f"Raise {length}.")
-    if (blamed := under(changes, "init_from")) and program.experiment.init_from is not None:
-        fix = "Use init_from=null to go on, or another --workdir to start again."
+    blamed = [c for c in under(changes, "init_from") if not c.is_move or _exists(c.old)]
+    if blamed and program.experiment.init_from is not None:
+        fix = "Name this --workdir and use init_from=null to go on, or name another to start again."
         raise _refusal(checkpoint, blamed, "a warm start applies only before the first step", fix)
     problems = {}
     if misfit := optimizer_misfit(program, checkpoint, now):
@@ -178,6 +181,10 @@ def _refusal(
 ) -> ConfigError:
     lines = [f"Checkpoint {checkpoint.folder} does not fit this config: {problem}."]
     return ConfigError("\n".join([*lines, *(f"  {change}" for change in blamed), fix]))
+
+
+def _exists(path: str) -> bool:
+    return processes.on_primary(lambda: os.path.exists(path))
 
 
 def _are_params(value: Any) -> bool:

@@ -18,10 +18,10 @@ from trainer.core.hub import ModelFiles
 from trainer.data import BaseData, Mixture, Text
 from trainer.data.tokenizer import Tokenizer
 from trainer.models import PretrainedLm, TransformerLm, hf_configs, hf_tensors
-from trainer.runs.changes import differences
+from trainer.runs.changes import differences, under
 from trainer.runs.experiment import build_experiment
 from trainer.runs.exporting import read_variables, say_what_is_used
-from trainer.runs.loading import with_overrides
+from trainer.runs.loading import HOOKS, with_overrides
 from trainer.runs.trained import saved_params
 from trainer.runs.workdir import Workdir
 
@@ -62,7 +62,8 @@ def _convert(
     """Returns the small files by name, and the tensors. It reads none of the training data."""
     experiment = build_experiment(with_overrides(saved_params(checkpoint, overrides), overrides))
     changes = differences(checkpoint.manifest.run["settings"], dumping.to_plain(experiment.params))
-    if overrides and (others := [change for change in changes if not change.is_move]):
+    others = [change for change in changes if not (change.is_move or under([change], *HOOKS))]
+    if overrides and others:
         raise ConfigError(f"An export takes only the new paths of moved files: {some(others)}.")
     model, text = experiment.model.Instantiate(), _text_of(experiment.data.Instantiate())
     if type(model) not in (TransformerLm, PretrainedLm):

@@ -6,7 +6,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from trainer.config import Params, dumping, imports, marks, overrides, syntax
@@ -16,6 +16,9 @@ from trainer.core.errors import ConfigError, suggest
 from trainer.runs.bundled import bundled_configs
 from trainer.runs.experiment import INCIDENTAL, Experiment, build_experiment, resolve_without_data
 from trainer.runs.workdir import Workdir
+
+# Only training calls these, so a run can be used after their code is gone.
+HOOKS = ("callbacks", "writers")
 
 
 def load_config(config: str | os.PathLike[str], *overrides: str) -> Params[Experiment]:
@@ -27,7 +30,11 @@ def load_config(config: str | os.PathLike[str], *overrides: str) -> Params[Exper
         *overrides: Settings such as `"learner.optimizer.learning_rate=3e-4"`.
     """
     with imports.following_moves(overrides):
-        params = _load(os.fspath(config), ())
+        if folder := named_workdir(os.fspath(config)):
+            replaced = {word.partition("=")[0] for word in overrides}.intersection(HOOKS)
+            params = from_yaml(*Workdir.existing(folder).saved_config(), without=replaced)
+        else:
+            params = _load(os.fspath(config), ())
     params = with_overrides(params, overrides)
     resolve_without_data(params)
     return params
@@ -38,9 +45,10 @@ def with_overrides(params: Params[Experiment], words: Sequence[str]) -> Params[E
     return _apply(params, [syntax.read_override(word) for word in words])
 
 
-def from_yaml(text: str, source: str) -> Params[Experiment]:
-    """Reads a whole config, as a checkpoint holds one."""
-    return _from_block(syntax.read_yaml(text, source), ())
+def from_yaml(text: str, source: str, without: Collection[str] = ()) -> Params[Experiment]:
+    """Reads a whole config, as a checkpoint holds one, and imports nothing for some params."""
+    settings = syntax.read_yaml(text, source).settings
+    return _from_block(Block(tuple(s for s in settings if s.key not in without)), ())
 
 
 def config_name(config: str) -> str:

@@ -74,10 +74,20 @@ def predict(trained: Trained, file: str) -> Columns:
                 f"The model's output for example {bad[0][0] + 1} of {file} is not finite."
             )
     if isinstance(found, dict):
-        return {k: v for name, x in found.items() for k, v in as_columns(name, x).items()}
+        return _named_columns(found)
     if type(program.model.model).predict is not BaseNetworkModel.predict:
         say("predict's array is decoded as the data's labels. A dict is written as it is.")
     return program.data.decode_outputs(found.astype(np.float32))
+
+
+def _named_columns(arrays: Mapping[str, np.ndarray]) -> Columns:
+    columns: Columns = {}
+    for name, array in arrays.items():
+        new = as_columns(name, array)
+        if taken := columns.keys() & new.keys():
+            raise ConfigError(f"Two of predict's arrays give the column {min(taken)}. Rename one.")
+        columns |= new
+    return columns
 
 
 def _checked(result: Any, size: int) -> Any:

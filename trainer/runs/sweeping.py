@@ -119,10 +119,10 @@ def _in_earlier_workdirs(points: list[Point], folder: Path) -> list[Point]:
     digests = [point.folder.rpartition("-")[2] for point in points]
     found = []
     for point, digest in zip(points, digests, strict=True):
-        names = [path.name for path in folder.glob(f"*-{digest}")]
+        names = sorted(path.name for path in folder.glob(f"*-{digest}"))
         # Points that differ only in the mesh, say, share a hash.
-        is_same = len(names) == 1 and digests.count(digest) == 1
-        found.append(dataclasses.replace(point, folder=names[0]) if is_same else point)
+        is_respelled = names and point.folder not in names and digests.count(digest) == 1
+        found.append(dataclasses.replace(point, folder=names[0]) if is_respelled else point)
     return found
 
 

@@ -62,7 +62,7 @@ def saved_params(checkpoint: Checkpoint, overrides: Sequence[str]) -> Params[Exp
     """
     saved = checkpoint.manifest.run
     with imports.following_moves(overrides):
-        params = loading.from_yaml(saved["config"], str(checkpoint.folder))
+        params = loading.from_yaml(saved["config"], str(checkpoint.folder), without=loading.HOOKS)
     return params.Set(num_steps=saved["settings"]["num_steps"], num_epochs=None)
 
 
