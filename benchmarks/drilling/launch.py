@@ -25,7 +25,6 @@ class Launch:
     def __init__(self, words: list[str], scratch: Path, workdir: Path) -> None:
         self._workdir, self._log = workdir, scratch / "output.txt"
         self._evaluating = scratch / "evaluating"
-        self._evaluating.unlink(missing_ok=True)
         self._deadline = time.monotonic() + _TIMEOUT_SECONDS
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -62,10 +61,16 @@ class Launch:
         def is_saving() -> bool:
             return has_rows(rows - 1) and any(self._workdir.glob("checkpoints/.tmp-[0-9]*"))
 
+        def has_summary() -> bool:
+            return "\nmesh " in self.output
+
+        if phase == "eval":  # Start-up reads the eval set too, to recognise it.
+            self.wait_until(has_summary)
+            self._evaluating.unlink(missing_ok=True)
         has_come, longest_pause = {
             "start-up": (lambda: True, 1.5),
             # The summary is printed between loading the arrays and rewriting the logs.
-            "resume": (lambda: "\nmesh " in self.output, 0.05),
+            "resume": (has_summary, 0.05),
             "steps": (lambda: has_rows(rows), 0.06),
             "save": (is_saving, 0.03),
             "eval": (self._evaluating.exists, 0.08),
