@@ -72,3 +72,20 @@ def test_a_ranking_warns_of_evaluations_of_different_sizes(capsys):
     sweeping.ranking(points, {}, Path())
 
     assert "evaluated on 3, 20 examples" in capsys.readouterr().err
+
+
+def test_a_sweeps_points_keep_their_names_however_its_folder_is_reached(monkeypatch):
+    def names(folder, text):
+        config, *words = helpers.small_lm(f"data.path={text}")
+        points = sweeping.checked_points(Path(folder), config, words, [{"seed": "1"}], None, None)
+        return [point.folder for point in points]
+
+    top = Path.cwd()
+    Path("old").mkdir()
+    monkeypatch.chdir("old")
+    first = names("runs/grid", "text.txt")
+    monkeypatch.chdir(top)
+    Path("old").rename("new")
+
+    assert names(top / "new/runs/grid", "new/text.txt") == first
+    assert names(top / "new/runs/grid", "text.txt") != first

@@ -59,22 +59,21 @@ def config_name(config: str) -> str:
 
 def default_workdir(name: str, params: Params[Experiment]) -> Path:
     """Returns `runs/<name>-<hash>`."""
-    return Path("runs") / f"{name}-{config_hash(params, moves_with_cwd=True)}"
+    return Path("runs") / f"{name}-{config_hash(params, Path('runs'))}"
 
 
-def config_hash(params: Params[Experiment], *, moves_with_cwd: bool) -> str:
-    """Names an experiment. Defaults stay out, so that a release's new params don't alter it.
+def config_hash(params: Params[Experiment], folder: Path) -> str:
+    """Names an experiment within a folder. Defaults stay out, so new params don't alter the name.
 
-    Args:
-        params: The experiment.
-        moves_with_cwd: Whether paths within the current folder count by their place in it.
+    The parent of a folder named `runs` is a project, which may be moved whole. So paths within
+    it count by their place there.
     """
     plain = dumping.to_plain(build_experiment(params).params, defaults=False)
     essence = {key: value for key, value in plain.items() if key not in INCIDENTAL}
     text = json.dumps(essence, sort_keys=True)
-    if moves_with_cwd:
-        here = json.dumps(os.getcwd()).removesuffix('"')
-        text = re.sub(re.escape(here) + '(?=[/"])', '".', text)
+    if folder.name == "runs":
+        project = json.dumps(os.path.abspath(folder.parent)).removesuffix('"')
+        text = re.sub(re.escape(project) + '(?=[/"])', '".', text)
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 

@@ -103,8 +103,7 @@ def checked_points(
             )
         label = ",".join(f"{path.rpartition('.')[2]}={value}" for path, value in values.items())
         name = re.sub(r"[^\w.,=+-]+", "_", label)[:120].lstrip(".-")
-        # The default folder is relative, and so goes wherever the current one is moved to.
-        digest = loading.config_hash(job.program.params, moves_with_cwd=not folder.is_absolute())
+        digest = loading.config_hash(job.program.params, folder.parent)
         point = Point(values, f"{name}-{digest}", metric, mode)
         key = json.dumps(job.identity["settings"])
         if key in points:
