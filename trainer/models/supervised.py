@@ -16,6 +16,8 @@ from trainer.layers import Mlp, call_network
 from trainer.losses import robust_loss
 from trainer.models.base import BaseModel, Batch, Metric
 
+_IF_ONE_HOT = "If they are one-hot, store their argmax instead"
+
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Returns −log softmax(logits)[label] in float32, and keeps split logits split."""
@@ -79,7 +81,7 @@ def require_labels(model: BaseModel, example: ExampleSpec, *, classes: bool) -> 
     if classes and example.num_classes is None:
         fix = "Try model=Regressor."
         if example.arrays["labels"].ndim:
-            fix += " If they are one-hot, store their argmax instead."
+            fix += f" {_IF_ONE_HOT}."
         raise ConfigError(f"{name} needs classes, but the labels are numbers. {fix}")
     if not classes and example.num_classes is not None:
         raise ConfigError(
@@ -113,7 +115,7 @@ class Classifier(BaseNetworkModel):
             wanted = [*labels.shape, self.num_classes]
             need = f"the labels need logits of the shape {wanted}"
             if logits.ndim == labels.ndim > 1:
-                need += ". If they are one-hot, store their argmax instead"
+                need += f". {_IF_ONE_HOT}"
             raise self._wrong_outputs(logits, need)
         loss = cross_entropy(logits, labels)
         if self.label_smoothing:

@@ -29,12 +29,9 @@ def load_config(config: str | os.PathLike[str], *overrides: str) -> Params[Exper
             workdir.
         *overrides: Settings such as `"learner.optimizer.learning_rate=3e-4"`.
     """
+    replaced = {word.partition("=")[0] for word in overrides}.intersection(HOOKS)
     with imports.following_moves(overrides):
-        if folder := named_workdir(os.fspath(config)):
-            replaced = {word.partition("=")[0] for word in overrides}.intersection(HOOKS)
-            params = from_yaml(*Workdir.existing(folder).saved_config(), without=replaced)
-        else:
-            params = _load(os.fspath(config), ())
+        params = _load(os.fspath(config), (), replaced)
     params = with_overrides(params, overrides)
     resolve_without_data(params)
     return params
@@ -87,12 +84,14 @@ def _is_function(config: str) -> bool:
     return bool(re.fullmatch(r".+:[\w.]+", config)) and not os.path.exists(marks.absolute(config))
 
 
-def _load(config: str, bases: tuple[Path, ...]) -> Params[Experiment]:
+def _load(
+    config: str, bases: tuple[Path, ...], replaced: Collection[str] = ()
+) -> Params[Experiment]:
     bundled = bundled_configs()
     if "://" in config:
         raise ConfigError(f"{config} is a URL. A config must be a local file or workdir.")
     if folder := named_workdir(config):
-        return from_yaml(*Workdir.existing(folder).saved_config())
+        return from_yaml(*Workdir.existing(folder).saved_config(), without=replaced)
     if _is_function(config):
         return _call(config)
     path = bundled.get(config) or Path(marks.absolute(config))
