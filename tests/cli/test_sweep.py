@@ -89,3 +89,27 @@ def test_a_sweeps_points_keep_their_names_however_its_folder_is_reached(monkeypa
 
     assert names(top / "new/runs/grid", "new/text.txt") == first
     assert names(top / "new/runs/grid", "text.txt") != first
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "respelled", "new"),
+    [
+        (RATE, "1e-3", "0.001", "0.01"),
+        ("eval_examples", "10", "1e1", "20"),
+        ("eval_examples", "10", "1e1", "null"),
+        ("checkpoint.keep_last", "3", "3.0", "null"),
+    ],
+)
+def test_a_point_takes_an_earlier_workdir_only_for_the_same_value(path, old, respelled, new):
+    def names(*values):
+        config, *words = [word for word in helpers.small_lm() if not word.startswith(path)]
+        grid = [{path: value} for value in values]
+        points = sweeping.checked_points(Path("grid"), config, words, grid, None, None)
+        return [point.folder for point in points]
+
+    (first,) = names(old)
+    Path("grid", first).mkdir(parents=True)
+
+    (other,) = names(new)
+    assert other != first
+    assert names(respelled, new) == [first, other]

@@ -59,14 +59,16 @@ def default_workdir(name: str, params: Params[Experiment]) -> Path:
     return Path("runs") / f"{name}-{config_hash(params, Path('runs'))}"
 
 
-def config_hash(params: Params[Experiment], folder: Path) -> str:
+def config_hash(params: Params[Experiment], folder: Path, swept: Collection[str] = ()) -> str:
     """Names an experiment within a folder. Defaults stay out, so new params don't alter the name.
 
     The parent of a folder named `runs` is a project, which may be moved whole. So paths within
-    it count by their place there.
+    it count by their place there. The mesh and the logging count only if they hold a `swept` path.
     """
     plain = dumping.to_plain(build_experiment(params).params, defaults=False)
     essence = {key: value for key, value in plain.items() if key not in INCIDENTAL}
+    compared = {re.split(r"[.\[]", path)[0] for path in swept}.intersection(INCIDENTAL)
+    essence |= {key: plain.get(key, "default") for key in compared}
     text = json.dumps(essence, sort_keys=True)
     if folder.name == "runs":
         project = json.dumps(os.path.abspath(folder.parent)).removesuffix('"')

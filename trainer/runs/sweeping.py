@@ -103,26 +103,22 @@ def checked_points(
             )
         label = ",".join(f"{path.rpartition('.')[2]}={value}" for path, value in values.items())
         name = re.sub(r"[^\w.,=+-]+", "_", label)[:120].lstrip(".-")
-        digest = loading.config_hash(job.program.params, folder.parent)
+        digest = loading.config_hash(job.program.params, folder.parent, values)
         point = Point(values, f"{name}-{digest}", metric, mode)
         key = json.dumps(job.identity["settings"])
         if key in points:
             twin = " ".join(points[key].overrides)
             raise ConfigError(f"{twin} and {' '.join(words)} are the same experiment. Drop one.")
         points[key] = point
-    return _in_earlier_workdirs(list(points.values()), folder)
+    return [_in_earlier_workdir(point, folder) for point in points.values()]
 
 
-def _in_earlier_workdirs(points: list[Point], folder: Path) -> list[Point]:
-    """Finds the points that an earlier command spelled otherwise, as 1e-3 for 0.001."""
-    digests = [point.folder.rpartition("-")[2] for point in points]
-    found = []
-    for point, digest in zip(points, digests, strict=True):
-        names = sorted(path.name for path in folder.glob(f"*-{digest}"))
-        # Points that differ only in the mesh, say, share a hash.
-        is_respelled = names and point.folder not in names and digests.count(digest) == 1
-        found.append(dataclasses.replace(point, folder=names[0]) if is_respelled else point)
-    return found
+def _in_earlier_workdir(point: Point, folder: Path) -> Point:
+    """Finds a point that an earlier command spelled otherwise, as 1e-3 for 0.001."""
+    digest = point.folder.rpartition("-")[2]
+    names = sorted(path.name for path in folder.glob(f"*-{digest}"))
+    is_respelled = names and point.folder not in names
+    return dataclasses.replace(point, folder=names[0]) if is_respelled else point
 
 
 def ranking(points: dict[int, Point], failures: dict[int, int], folder: Path) -> str:
