@@ -37,6 +37,12 @@ def test_a_streak_stops_the_run_across_a_resume():
         toy.train(*words)
 
 
+@pytest.mark.parametrize(("bad_steps", "is_told"), [("1,2,3", True), ("1,3", False)])
+def test_a_run_too_short_for_a_streak_says_if_it_learned_nothing(bad_steps, is_told, capsys):
+    toy.train(f"data.nan={bad_steps}", "num_steps=3")
+    assert ("nothing was learned" in capsys.readouterr().err) == is_told
+
+
 def test_values_that_are_not_finite_are_never_saved():
     with pytest.raises(trainer.RunError, match="is not finite at step 10"):
         toy.train("data.nan=7", "learner.enable_skip_step_on_gradient_anomalies=false")

@@ -162,6 +162,8 @@ def _run(job: Job, journal: Journal, loop: Loop, start: Start, stop_at: int | No
         how = "again" if signal else "without --stop_at"
         say(f"Stopped at step {progress.step} of {num_steps}: {place}")
         say(f"To go on, run the same command {how}.")
+    if 0 < progress.step == progress.skipped_steps:
+        say("Every step was skipped, so nothing was learned. Find the cause with --debug.")
     if signal:
         raise_stopped(signal)
     return Result(workdir.path, progress.step, loop.state, progress.rows)
