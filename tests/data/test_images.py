@@ -155,3 +155,10 @@ def test_a_cut_off_npz_file_is_refused():
 
     with pytest.raises(DataError, match="Cannot read"):
         npz.epoch_size()
+
+
+@pytest.mark.parametrize("eval_keys", [{}, {"test": ("x_test", "y_test")}])
+def test_arrays_that_nothing_reads_are_named(eval_keys, capsys):
+    arrays = {"inputs": IMAGES, "labels": LABELS, "x_test": IMAGES[:2], "y_test": LABELS[:2]}
+    npz_of(arrays, eval_keys=eval_keys).train_split()
+    assert ("also holds x_test, y_test" in capsys.readouterr().err) == (not eval_keys)

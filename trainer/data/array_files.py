@@ -60,6 +60,14 @@ def read_numpy(path: Path, key: str, hint: str) -> np.ndarray:
         raise DataError(f"{path}: {error}") from None
 
 
+def array_names(path: str) -> list[str]:
+    """Lists the arrays of a .npz file that `read_numpy` has read."""
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
 def read_inputs(path: str, key: str, shape: tuple[int, ...]) -> np.ndarray:
     """Reads a file of arrays, or pictures, which are fitted to `shape`."""
     if not reading.is_many(path) and reading.suffix_of(path) not in _PICTURES:

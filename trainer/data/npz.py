@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 
 from trainer.config import FilePath, PositiveInt
-from trainer.core.errors import DataError
+from trainer.core.console import say
+from trainer.core.errors import DataError, some
 from trainer.data import array_files, labelled, reading, splits
 from trainer.data.base import EvalFraction
 from trainer.data.images import BaseImages
@@ -70,6 +71,12 @@ class Npz(BaseImages):
             evals[name] = Arrays(
                 inputs=labelled.conformed(x, inputs, f"{pair[0]!r} in {file}"),
                 labels=labelled.conformed(y, labels, f"{pair[1]!r} in {file}"),
+            )
+        used = set(keys).union(*self.eval_keys.values())
+        if unused := sorted(set(array_files.array_names(path)) - used):
+            say(
+                f"{path} also holds {some(unused)}, which this run does not read. To evaluate on "
+                f"a pair of arrays, add {self.param_path('eval_keys')}.test=INPUTS,LABELS."
             )
         return Loaded(train, evals, None if count is None else range(count))
 
