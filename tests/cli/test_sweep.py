@@ -61,6 +61,18 @@ def test_a_sweep_outlives_a_crash_resumes_and_ranks():
     assert [float(row[3]) for row in table] == pytest.approx(sorted(losses), rel=1e-3)
 
 
+def test_a_point_that_was_trained_further_keeps_its_place():
+    words = ["sweep", *helpers.small_lm(), "--workdir", "grid", "--over", "seed=1"]
+    before = helpers.cli(*words).stdout.split()
+    workdir, steps = before[-1], int(before[-3])
+    helpers.cli("train", workdir, f"num_steps={2 * steps}")
+
+    after = helpers.cli(*words).stdout.split()
+
+    assert after == [*before[:-2], "continued", workdir]
+    assert helpers.rows(workdir, "eval")[-1]["step"] == 2 * steps
+
+
 def test_a_ranking_warns_of_evaluations_of_different_sizes(capsys):
     points = {}
     for index, examples in enumerate([20, 3]):

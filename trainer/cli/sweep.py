@@ -77,6 +77,9 @@ def run(words: list[str], values: flags.FlagValues) -> int:
     children, failures = Children(), {}
     for index, point in points.items():
         say(f"\nPoint {index} (of {len(found)}, from 0): {shlex.join(point.overrides)}")
+        if point.continued_from is not None:
+            say(f"It was trained past step {point.continued_from}, and is ranked as it was there.")
+            continue
         place = f"--workdir={folder / point.folder}"
         if status := children.start(
             ["train", config, *overrides, *point.overrides, place, *passed_on]

@@ -28,12 +28,14 @@ class Point:
         folder: The name of its workdir.
         metric: The full name of the metric that ranks it.
         mode: Whether that metric's `min` or `max` is best.
+        continued_from: Its `num_steps`, if its run has since been trained past that.
     """
 
     values: dict[str, str]
     folder: str
     metric: str
     mode: str
+    continued_from: int | None = None
 
     @property
     def overrides(self) -> list[str]:
@@ -78,6 +80,7 @@ def checked_points(
     """Checks each point as `train` would, on this process's devices, and names its workdir."""
     from trainer.runs import loading, metrics
     from trainer.runs.job import Job
+    from trainer.runs.workdir import Workdir
 
     points: dict[str, Point] = {}
     for index, values in enumerate(combinations):
@@ -104,21 +107,22 @@ def checked_points(
         label = ",".join(f"{path.rpartition('.')[2]}={value}" for path, value in values.items())
         name = re.sub(r"[^\w.,=+-]+", "_", label)[:120].lstrip(".-")
         digest = loading.config_hash(job.program.params, folder.parent, values)
-        point = Point(values, f"{name}-{digest}", metric, mode)
+        name = _workdir_name(folder, name, digest)
+        num_steps = job.program.experiment.num_steps or 0
+        is_continued = max(Workdir(folder / name).store.steps(), default=0) > num_steps
         key = json.dumps(job.identity["settings"])
         if key in points:
             twin = " ".join(points[key].overrides)
             raise ConfigError(f"{twin} and {' '.join(words)} are the same experiment. Drop one.")
-        points[key] = point
-    return [_in_earlier_workdir(point, folder) for point in points.values()]
+        points[key] = Point(values, name, metric, mode, num_steps if is_continued else None)
+    return list(points.values())
 
 
-def _in_earlier_workdir(point: Point, folder: Path) -> Point:
-    """Finds a point that an earlier command spelled otherwise, as 1e-3 for 0.001."""
-    digest = point.folder.rpartition("-")[2]
-    names = sorted(path.name for path in folder.glob(f"*-{digest}"))
-    is_respelled = names and point.folder not in names
-    return dataclasses.replace(point, folder=names[0]) if is_respelled else point
+def _workdir_name(folder: Path, label: str, digest: str) -> str:
+    """Names a point's workdir, which an earlier command may have spelled as 1e-3 for 0.001."""
+    name = f"{label}-{digest}"
+    earlier = sorted(path.name for path in folder.glob(f"*-{digest}"))
+    return earlier[0] if earlier and name not in earlier else name
 
 
 def ranking(points: dict[int, Point], failures: dict[int, int], folder: Path) -> str:
@@ -128,11 +132,14 @@ def ranking(points: dict[int, Point], failures: dict[int, int], folder: Path) ->
     entries, counts = [], set()
     for index, point in points.items():
         rows = jsonl.read(folder / point.folder / "metrics.jsonl")
+        status = f"failed ({failures[index]})" if index in failures else "done"
+        if point.continued_from is not None:
+            rows = [row for row in rows if row.get("step", 0) <= point.continued_from]
+            status = "continued"
         last = next((row for row in reversed(rows) if row.get("split") == (split or "eval")), {})
         value = last.get(name)
         counts.add(last.get("examples"))
         cost = math.inf if value is None else value if first.mode == "min" else -value
-        status = f"failed ({failures[index]})" if index in failures else "done"
         shown = "-" if value is None else format_value(value)
         cells = [
             index,
