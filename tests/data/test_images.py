@@ -162,3 +162,9 @@ def test_arrays_that_nothing_reads_are_named(eval_keys, capsys):
     arrays = {"inputs": IMAGES, "labels": LABELS, "x_test": IMAGES[:2], "y_test": LABELS[:2]}
     npz_of(arrays, eval_keys=eval_keys).train_split()
     assert ("also holds x_test, y_test" in capsys.readouterr().err) == (not eval_keys)
+
+
+@pytest.mark.parametrize(("spare", "is_advised"), [("a", False), ("ab", True)])
+def test_only_two_spare_arrays_could_be_an_eval_set(spare, is_advised, capsys):
+    npz_of({"inputs": IMAGES, "labels": LABELS, **dict.fromkeys(spare, LABELS)}).train_split()
+    assert ("eval_keys.test=" in capsys.readouterr().err) == is_advised

@@ -236,7 +236,7 @@ def test_an_endless_line_is_refused():
 def test_a_missing_file_or_a_short_eval_split_names_the_fix():
     with pytest.raises(DataError, match=r"eval split has 2 of 20 tokens.*eval_fraction"):
         text_of("x" * 20, "book.txt", eval_fraction=0.1).eval_splits()
-    with pytest.raises(DataError, match=r"does not exist. Did you mean book.txt"):
+    with pytest.raises(DataError, match=r"not exist. Did you mean book.txt.*If it has moved"):
         data.Text(path="bok.txt").epoch_size()
     with pytest.raises(DataError, match="has no files"):
         data.Text(path="*.md").epoch_size()

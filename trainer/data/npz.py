@@ -74,10 +74,10 @@ class Npz(BaseImages):
             )
         used = set(keys).union(*self.eval_keys.values())
         if unused := sorted(set(array_files.array_names(path)) - used):
-            say(
-                f"{path} also holds {some(unused)}, which this run does not read. To evaluate on "
-                f"a pair of arrays, add {self.param_path('eval_keys')}.test=INPUTS,LABELS."
-            )
+            say(f"{path} also holds {some(unused)}, which this run does not read.")
+            if len(unused) > 1:
+                param = self.param_path("eval_keys")
+                say(f"To evaluate on a pair of arrays, add {param}.test=INPUTS,LABELS.")
         return Loaded(train, evals, None if count is None else range(count))
 
     def _read(self, field: str, path: str, keys: tuple[str, str]) -> tuple[np.ndarray, np.ndarray]:

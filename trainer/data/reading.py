@@ -69,7 +69,8 @@ def existing_file(path: str, param: str) -> Path:
     file = Path(path)
     if not os.path.exists(file):
         beside = os.listdir(file.parent) if os.access(file.parent / ".", os.X_OK | os.R_OK) else []
-        hint = suggest(file.name, beside, otherwise="Check the path.")
+        hint = suggest(file.name, beside, otherwise="Check the spelling.")
+        hint += " If it has moved, give its new path."
         raise DataError(f"{param}={path} does not exist. {hint}")
     if not file.is_file():
         raise DataError(f"{param}={path} must be a regular file, and not a folder or a pipe.")

@@ -163,7 +163,8 @@ def _run(job: Job, journal: Journal, loop: Loop, start: Start, stop_at: int | No
         say(f"Stopped at step {progress.step} of {num_steps}: {place}")
         say(f"To go on, run the same command {how}.")
     if 0 < progress.step == progress.skipped_steps:
-        say("Every step was skipped, so nothing was learned. Find the cause with --debug.")
+        say("Every step was skipped, so nothing was learned.")
+        say("To find the cause, start again in a new --workdir, with --debug.")
     if signal:
         raise_stopped(signal)
     return Result(workdir.path, progress.step, loop.state, progress.rows)
