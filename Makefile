@@ -10,7 +10,9 @@ BIN := $(VENV)/bin
 train: $(VENV)/.installed
 	$(BIN)/trainer train tiny_lm $(ARGS)
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the source again.
 test: $(VENV)/.installed-test
+	$(BIN)/python -m compileall -q trainer
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-lint

@@ -61,16 +61,20 @@ def test_a_sweep_outlives_a_crash_resumes_and_ranks():
     assert [float(row[3]) for row in table] == pytest.approx(sorted(losses), rel=1e-3)
 
 
-def test_a_point_that_was_trained_further_keeps_its_place():
-    words = ["sweep", *helpers.small_lm(), "--workdir", "grid", "--over", "seed=1"]
-    before = helpers.cli(*words).stdout.split()
-    workdir, steps = before[-1], int(before[-3])
-    helpers.cli("train", workdir, f"num_steps={2 * steps}")
+def test_a_point_that_was_trained_further_is_ranked_at_the_sweeps_last_step():
+    config, *words = helpers.small_lm()
+    (point,) = sweeping.checked_points(Path("grid"), config, words, [{"seed": "0"}], None, None)
+    workdir = Path("grid", point.folder)
+    helpers.train(helpers.small_lm(), workdir)
+    loss = helpers.rows(workdir, "eval")[-1]["loss"]
+    helpers.train(helpers.small_lm("num_steps=24"), workdir)
+    Path("grid", sweeping.MARKER).touch()
 
-    after = helpers.cli(*words).stdout.split()
+    result = helpers.cli("sweep", config, *words, "--workdir", "grid", "--over", "seed=0")
 
-    assert after == [*before[:-2], "continued", workdir]
-    assert helpers.rows(workdir, "eval")[-1]["step"] == 2 * steps
+    shown, step, status, _ = result.stdout.split()[-4:]
+    assert (float(shown), step, status) == (pytest.approx(loss, rel=1e-3), "12", "continued")
+    assert helpers.rows(workdir, "eval")[-1]["step"] == 24
 
 
 def test_a_ranking_warns_of_evaluations_of_different_sizes(capsys):
