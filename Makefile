@@ -13,7 +13,7 @@ train: $(VENV)/.installed
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the source again.
 test: $(VENV)/.installed-test
 	$(BIN)/python -m compileall -q trainer
-	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

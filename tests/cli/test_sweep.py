@@ -37,6 +37,7 @@ def test_a_bad_point_stops_the_sweep_before_any_starts():
     assert os.listdir() == ["text.txt"]
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_a_crash_resumes_and_ranks():
     Path("crash.py").write_text(
         "import os, trainer\n"

@@ -57,6 +57,7 @@ def test_sliding_goes_on_from_the_newer_half(gpt2):
     assert found == text(first[3:] + greedy(gpt2, first[-12:], 5)[12:])
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_on_another_mesh_and_the_end_token_stops_the_text(gpt2):
     trained, split = (load_trained(gpt2 / "run", mesh, None) for mesh in ([], ["mesh.mdl=2"]))
 

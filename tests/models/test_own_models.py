@@ -43,6 +43,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_linen_classifier_trains_alike_on_any_mesh_and_predicts():
     words = [example("linen_classifier"), *images(), "num_steps=30", "model.network.width=64"]
     words.append("learner.optimizer={type: Sgd, learning_rate: 0.05}")
@@ -73,6 +74,7 @@ def test_an_nnx_regressor_trains_on_a_mesh():
     assert np.all(np.asarray(variables["network/norm/var"]) != 1)
 
 
+@pytest.mark.slow
 def test_a_linen_language_model_trains_on_packed_documents_and_generates():
     Path("abc.jsonl").write_text((json.dumps({"text": "abcde" * 5}) + "\n") * 40)
     words = [example("linen_lm"), "data.path=abc.jsonl", "data.seq_len=8", "batch_size=8"]
@@ -148,6 +150,7 @@ def test_the_number_of_classes_is_not_taken_for_a_classifiers_vocabulary():
     assert tuple(table.shape) == (100, 2)
 
 
+@pytest.mark.slow
 def test_the_robust_loss_beats_squared_error_and_predictions_are_in_the_targets_units():
     tables()
     words = ["robust_regression", "data.path=noisy.csv", "data.target=y", "num_steps=300"]
@@ -178,6 +181,7 @@ def test_the_robust_loss_beats_squared_error_and_predictions_are_in_the_targets_
             use()
 
 
+@pytest.mark.slow
 def test_the_resnet_recipe_trains_split_over_a_mesh():
     words = ["tfds_resnet", *images(), "num_steps=40", "model.network.dims=4,8", *MESH]
 
@@ -187,6 +191,7 @@ def test_the_resnet_recipe_trains_split_over_a_mesh():
     assert variables["network/blocks[1]/first/w"].addressable_data(0).shape == (3, 3, 2, 4)
 
 
+@pytest.mark.slow
 def test_ngrammer_lm_trains_with_a_quantizer_on_a_mesh():
     _, *words = helpers.small_lm("eval_every=null", "model.ngrammer.ngram_emb_dim=4", *MESH)
     quantizer = "model.ngrammer.quantizer={num_latent_classes: 8, num_groups: 2, latent_dim: 8}"

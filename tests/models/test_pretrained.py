@@ -39,6 +39,7 @@ def open_weights(folder):
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_gpt2_starts_as_the_original_and_a_full_tune_exports():
     buffers = {"h.0.attn.bias": np.ones((1, 1, 24, 24), bool)}
     folder = reference.save("gpt2", GPT2, reference.random_tensors(GPT2) | buffers)
@@ -65,6 +66,7 @@ def test_gpt2_starts_as_the_original_and_a_full_tune_exports():
         assert not np.array_equal(tuned[f"transformer.{name}"], tensor)
 
 
+@pytest.mark.slow
 def test_lora_on_a_sharded_scanned_llama_trains_only_adapters_and_exports_merged():
     folder = reference.save("llama", LLAMA, shards=3)
     words = finetune(

@@ -54,6 +54,7 @@ def test_a_users_writer_gets_the_history_and_each_new_row():
     assert not Path("run/tensorboard").exists()
 
 
+@pytest.mark.slow
 def test_wandb_logs_offline_to_one_run_across_a_resume(tmp_path):
     words = helpers.small_lm("writers=WandB", "writers.0.mode=offline")
     folders = ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")

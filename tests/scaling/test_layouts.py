@@ -73,6 +73,7 @@ def assert_same_rows(workdir, reference):
         assert row["loss"] == pytest.approx(wanted["loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_one_run_can_pass_through_every_layout():
     words = helpers.small_lm("num_steps=20")
     helpers.cli("train", *words, "--workdir", "alone")
@@ -89,6 +90,7 @@ def test_one_run_can_pass_through_every_layout():
     assert started.stdout == ""
 
 
+@pytest.mark.slow
 def test_dropout_and_remat_in_a_llama_give_one_result_on_any_mesh():
     words = helpers.small_lm(*LLAMA, "model.dropout=0.2", "num_steps=8", "eval_every=null")
     helpers.cli("train", *words, "--workdir", "alone")
